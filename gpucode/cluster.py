@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
 from gpucode import arguments, code_choice
 from gpucode.codes import Code
-from gpucode.compute.arrays import Matrix, is_sparse
+from gpucode.compute.arrays import Matrix, gpu_index, is_sparse
 from gpucode.compute.devices import check_device_name, resolve_device
 from gpucode.master import Master, OneOff, plain_product
 from gpucode.report import History, Report
@@ -22,7 +22,7 @@ if TYPE_CHECKING:
 
     from gpucode.operator import Operator
 
-_WORTH_DISTRIBUTING = 1 << 27
+_WORTH_DISTRIBUTING, _WORTH_DISTRIBUTING_FROM_A_GPU = 1 << 27, 1 << 36
 """Multiply-adds. Below this, `matmul` is over before workers could be started."""
 
 
@@ -192,7 +192,7 @@ def matmul(A: Any, B: Any, code: Code | None = None, *, out: Any = None, **optio
         join_world()  # Workers stop here, whichever way the product goes.
         if code is None and options.keys() <= {"device"}:
             a, b, destination = arguments.accept_product(A, B, out)
-            if a.size * b.shape[1] < _WORTH_DISTRIBUTING:
+            if _is_small(a, b):
                 if (device := options.get("device", "auto")) != "auto":
                     resolve_device(device)
                 return destination.deliver(plain_product(a, b))
@@ -202,6 +202,14 @@ def matmul(A: Any, B: Any, code: Code | None = None, *, out: Any = None, **optio
             options.setdefault("workers", code.n)
     with Cluster(**options) as cluster:
         return cluster.matmul(A, B, code, out=out)
+
+
+def _is_small(a: Matrix, b: Matrix) -> bool:
+    for_cublas = gpu_index(a) == gpu_index(b) is not None and all(
+        not is_sparse(side) and side.dtype.kind in "fc" for side in (a, b)
+    )
+    least = _WORTH_DISTRIBUTING_FROM_A_GPU if for_cublas else _WORTH_DISTRIBUTING
+    return a.size * b.shape[1] < least
 
 
 def serve(comm: "MPI.Comm") -> None:

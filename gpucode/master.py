@@ -20,6 +20,9 @@ from gpucode.runtime.profiling import Stopwatch
 from gpucode.runtime.sources import InMemory
 from gpucode.stragglers import Model
 
+_TERMS_WITHOUT_DRIFT = 1 << 15
+"""A library may add so many equal terms one after another and still keep the accuracy promise."""
+
 
 class Left(Protocol):
     """The left side of a product: a matrix for one use, or an operator's snapshot."""
@@ -104,11 +107,15 @@ class Master:
         self, left: Left, right: Matrix, options: Options, report: Report, stopwatch: Stopwatch
     ) -> Matrix:
         right = self.near_workers(right)
+        home = backend_holding(right)
         with self.pool.transport.working(), left.placed(right) as placement:
             report.code = placement.code
-            with backend_holding(right).active():
+            with home.active():
+                if left.is_sparse and not is_sparse(right):
+                    right = home.xp.ascontiguousarray(right)  # Or every subtask would copy it.
                 transposed = right.T
-            backend_holding(right).synchronize()
+            if home.name != self.pool.backend.name:  # The product waits for its own device.
+                home.synchronize()
             product = Product(placement, transposed, options, report).run(stopwatch)
         if left.is_sparse and is_sparse(right) and not is_sparse(product):
             with self.pool.backend.active():
@@ -165,11 +172,15 @@ class OneOff(NamedTuple):
 
 def plain_product(left: Matrix, right: Matrix) -> Matrix:
     """`left @ right` by the library that holds them; by the host's if they lie apart."""
-    home = backend_holding(left)
-    if gpu_index(left) != gpu_index(right) or is_sparse(left) or is_sparse(right):
-        home = CPU
-    if not (is_sparse(left) and is_sparse(right)):
-        shape, dtype = (left.shape[0], right.shape[1]), arithmetic.result_dtype(left, right)
+    sparse_sides, dtype = is_sparse(left) + is_sparse(right), arithmetic.result_dtype(left, right)
+    home = CPU if sparse_sides or gpu_index(left) != gpu_index(right) else backend_holding(left)
+    if sparse_sides < 2:
+        shape = (left.shape[0], right.shape[1])
         home.require(shape[0] * shape[1] * dtype.itemsize, f"a product of shape {shape}")
     with home.active():
-        return home.adopt(left) @ home.adopt(right)
+        left, right = home.adopt(left), home.adopt(right)
+        if sparse_sides or dtype.char not in "efdFD" or left.shape[1] <= _TERMS_WITHOUT_DRIFT:
+            return left @ right
+        working = np.promote_types(dtype, np.float32)
+        product = home.multiply(arithmetic.cast(left, working), arithmetic.cast(right, working).T)
+        return arithmetic.round_to(product, dtype)

@@ -4,9 +4,11 @@ import threading
 
 import numpy as np
 import pytest
-from helpers import assert_is_product, each_one_silent, random_matrix, silent
+from helpers import assert_is_product, dense, each_one_silent, random_matrix, silent
 
+import gpucode
 from gpucode import OutOfMemoryError, codes
+from gpucode.compute.devices import open_backend
 from gpucode.stragglers import Exponential
 
 G, x = random_matrix((61, 47)), random_matrix(47, seed=1)
@@ -200,3 +202,12 @@ def test_out(cluster):
         cluster.matmul(G, x, out=np.zeros(61, "f4"))
     with pytest.raises(ValueError, match="read-only"):
         cluster.matmul(G, x, out=read_only(np.zeros(61)))
+
+
+@pytest.mark.parametrize(("rows", "terms", "order"), [(9, 3_000_003, "F"), (1, 30_000_003, "C")])
+def test_a_direct_product_of_equal_terms_keeps_the_promise(device, rows, terms, order):
+    backend = open_backend(device, 0, own_stream=False)
+    left, right = np.full((rows, terms), 0.1, "f4", order), np.ones(terms, "f4")
+    product = dense(gpucode.matmul(backend.adopt(left), backend.adopt(right), device=device))
+    assert product.dtype == "f4"
+    np.testing.assert_allclose(product, 0.1 * terms, rtol=2e-3)
