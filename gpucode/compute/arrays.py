@@ -23,9 +23,9 @@ def gpu_index(matrix: Matrix) -> int | None:
     cupy = sys.modules.get("cupy")
     if cupy is None or isinstance(matrix, np.ndarray):
         return None
-    if _is_gpu_sparse(matrix):
-        matrix = matrix.data
-    return matrix.device.id if isinstance(matrix, cupy.ndarray) else None
+    if isinstance(matrix, cupy.ndarray):
+        return matrix.device.id
+    return matrix.data.device.id if _is_gpu_sparse(matrix) else None
 
 
 def _is_gpu_sparse(matrix: object) -> bool:

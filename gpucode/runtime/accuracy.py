@@ -14,6 +14,7 @@ bounds are tried, cheapest first:
 """
 
 import math
+from functools import lru_cache
 from typing import NamedTuple
 
 import numpy as np
@@ -74,6 +75,7 @@ class Accuracy(NamedTuple):
     """Entries will be rounded, so what counts is the absolute noise."""
 
     @classmethod
+    @lru_cache(maxsize=64)
     def of(
         cls,
         dtype: np.dtype,

@@ -64,12 +64,16 @@ class Assembly:
 
     def collect(self, *, leads_are_complete: bool) -> Matrix:
         """The product, in which only the blocks that are still to be decoded are undefined."""
-        with self._backend.active():
-            if self.is_sparse:
-                blocks = [self._waiting[a] for a, rows in enumerate(self._left.heights) if rows]
-                return self._backend.sparse.vstack(blocks, format="csr")
-            if self.target is not None and not leads_are_complete:
+        if self.is_sparse:
+            blocks = [self._waiting[a] for a, rows in enumerate(self._left.heights) if rows]
+            with self._backend.active():
+                self._product = self._backend.sparse.vstack(blocks, format="csr")
+            self._backend.synchronize()
+            return self._product
+        if self.target is not None and not leads_are_complete:
+            with self._backend.active():
                 self._product = self._product.copy()
+            self._backend.synchronize()
         self._place_waiting()
         return self._product
 

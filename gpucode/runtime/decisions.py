@@ -13,10 +13,14 @@ The rules:
 """
 
 import math
+from bisect import bisect_left
 from collections.abc import Iterable
+from functools import cache
+from itertools import compress, groupby
 from typing import NamedTuple, TypeAlias
 
 import numpy as np
+from numpy.typing import NDArray
 
 from gpucode.codes.decoding import SINGULAR, Solution
 from gpucode.runtime.schedule import CODED, Schedule
@@ -67,6 +71,11 @@ class GiveUp(NamedTuple):
 Action: TypeAlias = Assign | Withdraw | Recompute | Finish | GiveUp
 
 
+@cache
+def _assign_lead(worker: int, length: int) -> Assign:
+    return Assign(worker, tuple(range(length)))
+
+
 class Referee:
     """Report events with the `on_` methods, then call `decide`; call it again by `deadline`."""
 
@@ -85,15 +94,15 @@ class Referee:
         self._start = now
         self._actions: list[Action] = []
         self._known = bytearray(schedule.block_count)
-        self._known_flags = np.frombuffer(self._known, np.bool_)
-        self._missing = [len(system.blocks) for system in schedule.systems]
+        # For each system, its missing blocks less its coded results.
+        self._lacking = [len(system.blocks) for system in schedule.systems]
         self._rows: list[list[int]] = [[] for _ in schedule.systems]
-        self._short = len(schedule.systems)  # Systems with fewer rows than missing blocks.
+        self._short = len(schedule.systems)  # Systems that lack any.
         self._changed = set(range(len(schedule.systems)))
         self._solved: dict[int, Solution | None] = {}
 
-        workers = range(schedule.workers)
-        self._to_do = [set(range(schedule.subtasks)) for _ in workers]
+        subtasks = set(range(schedule.subtasks))
+        self._to_do = [subtasks.copy() for _ in range(schedule.workers)]
         self._lead_left = list(schedule.leads)
         self._rest_assigned = [False] * schedule.workers
         self._heard = [now] * schedule.workers
@@ -107,58 +116,39 @@ class Referee:
         self._skips = policy.safeguards and bool(schedule.copies)
         self._released = policy.hold_back is None or sum(schedule.leads) < schedule.block_count
 
-        for block in empty_blocks:
-            self.on_block(block)
+        self._add_blocks(empty_blocks)
         for worker, lead in enumerate(schedule.leads):
             if lead:
-                self._actions.append(Assign(worker, tuple(range(lead))))
-            self._offer_rest(worker, now)
+                self._actions.append(_assign_lead(worker, lead))
+            if self._released:
+                self._offer_rest(worker, now)
 
     def on_results(self, worker: int, subtasks: Iterable[int], now: float) -> None:
         """Repeated and reordered results do no harm."""
-        schedule, to_do = self.schedule, self._to_do[worker]
-        blocks, lead = schedule.blocks[worker], schedule.leads[worker]
-        count = 0
-        for subtask in subtasks:
-            if subtask not in to_do:
-                continue
-            self._strike_off(worker, subtask)
-            count += 1
-            if subtask < lead:
-                self._lead_left[worker] -= 1
-            if blocks[subtask] == CODED:
-                row = worker * schedule.subtasks + subtask
-                system = schedule.system_of_row[row]
-                self._rows[system].append(row)
-                self._note_gain(system)
-            else:
-                self.on_block(blocks[subtask])
-        self.on_sign_of_life(worker, now)
-        if not count:
+        self._heard[worker] = now
+        schedule, new = self.schedule, sorted(self._to_do[worker].intersection(subtasks))
+        if not new:
             return
-        self.completed[worker] += count
-        self._received += count
+        self._strike_off(worker, new)
+        blocks, in_lead = schedule.blocks[worker], bisect_left(new, schedule.leads[worker])
+        self._lead_left[worker] -= in_lead
+        self._add_blocks(map(blocks.__getitem__, new))
+        for subtask in new[in_lead:]:
+            if blocks[subtask] == CODED:
+                self._add_mix(worker * schedule.subtasks + subtask)
+
+        self.completed[worker] += len(new)
+        self._received += len(new)
         per_result = (now - self._start) / self._received
         # Counting the time of workers that have not reported yet removes the early ones' bias.
-        self.subtask_seconds = per_result * max(1, schedule.workers - len(self._lost))
+        self.subtask_seconds = per_result * (schedule.workers - len(self._lost) or 1)
         if not self._lead_left[worker]:
             self._pace = min(self._pace, per_result)
             self._offer_rest(worker, now)
 
     def on_block(self, block: int) -> None:
-        """The master has this block, from a worker, by recomputing it, or because it is empty."""
-        if self._known[block]:
-            return
-        self._known[block] = True
-        system = self.schedule.system_of_block[block]
-        self._missing[system] -= 1
-        self._note_gain(system)
-        if self._skips:
-            for worker, subtask in self.schedule.copies.get(block, ()):
-                if subtask in self._to_do[worker]:
-                    self._strike_off(worker, subtask)
-                    if self._rest_assigned[worker]:
-                        self._actions.append(Withdraw(worker, (subtask,)))
+        """The master has this block by recomputing it, or because it is empty."""
+        self._add_blocks([block])
 
     def on_sign_of_life(self, worker: int, now: float) -> None:
         self._heard[worker] = now
@@ -173,8 +163,7 @@ class Referee:
         """The worker will deliver nothing from `first_subtask` on."""
         if not first_subtask:
             self._lost.add(worker)
-        for subtask in [k for k in self._to_do[worker] if k >= first_subtask]:
-            self._strike_off(worker, subtask)
+        self._strike_off(worker, range(first_subtask, self.schedule.subtasks))
         self._reachable = 0
         self._release(now)
         self._review_at = -math.inf
@@ -208,33 +197,64 @@ class Referee:
         actions, self._actions = self._actions, []
         return actions
 
-    def _strike_off(self, worker: int, subtask: int) -> None:
-        self._to_do[worker].remove(subtask)
-        if not self._to_do[worker]:
-            self._unfinished -= 1
-            if not self._unfinished:
-                self._review_at = -math.inf
+    def _strike_off(self, worker: int, subtasks: Iterable[int]) -> None:
+        to_do = self._to_do[worker]
+        if to_do:
+            to_do.difference_update(subtasks)
+            if not to_do:
+                self._unfinished -= 1
+                if not self._unfinished:
+                    self._review_at = -math.inf
 
-    def _note_gain(self, system: int) -> None:
+    def _add_blocks(self, blocks: Iterable[int]) -> None:
+        known, new = self._known, []
+        for block in blocks:
+            if block != CODED and not known[block]:
+                known[block] = True
+                new.append(block)
+        for system, run in groupby(map(self.schedule.system_of_block.__getitem__, new)):
+            self._note_gain(system, len(list(run)))
+        if self._skips and self._released:
+            self._skip_copies(new)
+
+    def _add_mix(self, row: int) -> None:
+        system = self.schedule.system_of_row[row]
+        self._rows[system].append(row)
+        self._note_gain(system, 1)
+
+    def _note_gain(self, system: int, results: int) -> None:
         self._changed.add(system)
-        if len(self._rows[system]) == self._missing[system]:
+        lacked = self._lacking[system]
+        self._lacking[system] = lacked - results
+        if 0 < lacked <= results:
             self._short -= 1
+
+    def _skip_copies(self, blocks: Iterable[int]) -> None:
+        for block in blocks:
+            for worker, subtask in self.schedule.copies.get(block, ()):
+                if subtask in self._to_do[worker]:
+                    self._strike_off(worker, (subtask,))
+                    if self._rest_assigned[worker]:
+                        self._actions.append(Withdraw(worker, (subtask,)))
 
     def _solve_all(self) -> bool:
         """Solve what has changed, starting with the systems that failed before."""
-        if len(self._changed | self._solved.keys()) < len(self._missing):
+        if len(self._changed | self._solved.keys()) < len(self._lacking):
             return False
         for index in sorted(self._changed, key=self._solved.__contains__):
             self._changed.remove(index)
             self._solved.pop(index, None)
             solution = None
-            if self._missing[index]:
+            if self._lacking[index] + len(self._rows[index]):
                 system = self.schedule.systems[index]
-                solution = system.solve(self._rows[index], self._known_flags, self._limit)
+                solution = system.solve(self._rows[index], self._known_flags(), self._limit)
                 if solution is None:
                     return False
             self._solved[index] = solution
         return True
+
+    def _known_flags(self) -> NDArray[np.bool_]:
+        return np.frombuffer(self._known, np.bool_)
 
     def _release_time(self) -> float:
         if self._released or self._policy.hold_back is None:
@@ -246,6 +266,8 @@ class Referee:
     def _release(self, now: float) -> None:
         if not self._released:
             self._released = True
+            if self._skips:
+                self._skip_copies(compress(range(len(self._known)), self._known))
             for worker in range(self.schedule.workers):
                 self._offer_rest(worker, now)
 
@@ -289,7 +311,7 @@ class Referee:
 
     def _unreachable_block(self, reporting: Iterable[int]) -> int | None:
         schedule = self.schedule
-        known = self._known_flags.copy()
+        known = self._known_flags().copy()
         rows = [list(received) for received in self._rows]
         for worker in reporting:
             for subtask in self._to_do[worker]:

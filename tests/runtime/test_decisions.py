@@ -193,3 +193,13 @@ def test_an_ill_conditioned_placement_takes_one_more_result():
 def test_without_safeguards_a_hopeless_product_is_given_up():
     game = Game(codes.uncoded(3, 2), 0.02, Policy(safeguards=False), deaths=[(1, 0.001)])
     assert game.outcome == GiveUp(2)
+
+
+def test_one_message_may_hold_a_block_twice():
+    """Worker 0 has block 0, twice, and worker 1 has block 1."""
+    schedule = schedule_of(codes.Code(np.eye(2)[[0, 0, 1, 1]], workers=2))
+    referee = Referee(schedule, Policy(safeguards=False), 0.0)
+    referee.on_results(0, (0, 1), 1.0)
+    assert not any(isinstance(action, Finish) for action in referee.decide(1.0))
+    referee.on_results(1, (0,), 2.0)
+    assert referee.decide(2.0) == [Finish([])]
