@@ -183,6 +183,6 @@ class Snapshot:
                 return code_choice.sized(workers, planned.u)
 
             self._residents[dtype] = Resident(
-                pool, source, code_for, self._keys, heals=master.safeguards
+                pool, source, code_for, self._keys, heals=master.safeguards, exact=exact
             )
         return self._residents[dtype]

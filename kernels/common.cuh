@@ -3,6 +3,8 @@
 using i64 = long long;
 using u64 = unsigned long long;
 
+// The second number in a kernel's launch bounds lets the compiler spend registers on loads in
+// flight, which it would otherwise give up for more blocks.
 constexpr int THREADS = 256;
 
 // WIDTH adjacent values, moved with the widest loads that their size allows.
@@ -10,6 +12,11 @@ template <typename T, int WIDTH>
 struct alignas(sizeof(T) * WIDTH < 16 ? sizeof(T) * WIDTH : 16) Pack {
   T value[WIDTH];
 };
+
+// Loads that a thread must start before it uses the first, for the memory to stay busy. They are
+// written out as such: in an unrolled loop, the compiler leaves each load behind the loop's test.
+template <typename T, int WIDTH>
+constexpr int LOADS_IN_FLIGHT = sizeof(T) * WIDTH < 16 ? 8 : 4;
 
 // Loads data that is read once, so that it does not push reused data out of the caches.
 template <typename T, int WIDTH>

@@ -1,4 +1,4 @@
-// A worker's matrix-vector subtasks as one launch that keeps their order and can be stopped.
+// A worker's subtasks with a few vectors, as one launch that keeps their order and can be stopped.
 //
 // Thread blocks draw tickets, each a small part of one subtask, from a counter. Whichever finishes
 // a subtask's last ticket tells the host through pinned memory. Nothing here ever waits.
@@ -28,6 +28,17 @@ struct Order {
   Signals* signals;
   i64 tickets_per_subtask;
   i64 subtask_count;
+};
+
+// What follows `Order`: the part that changes from one product to the next. Strides count entries.
+template <typename T>
+struct Operands {
+  const T* vectors;
+  i64 vector_count;
+  i64 vector_stride;
+  i64 entry_stride;
+  T* result;  // A column for each vector.
+  i64 result_stride;
 };
 
 // The whole block calls work(subtask, ticket within it) for each ticket that it draws, and

@@ -1,4 +1,4 @@
-// Sparse matrix-vector subtasks, in order.
+// Subtasks that multiply a sparse block by a few vectors, in order.
 //
 // Read a block as one sequence: each row's non-zeros, then that row's end. A ticket is ITEMS of it,
 // so tickets are equal work however uneven the rows. The row that a ticket leaves unfinished gets a
@@ -11,8 +11,8 @@ template <typename T, int PARTS>
 struct CsrLaunch {
   using Entry = Pack<T, PARTS>;
   Order order;
-  const Entry* vector;
-  Entry* carries;  // One for each ticket of the launch.
+  Operands<Entry> operands;
+  Entry* carries;  // One for each ticket of the launch and each vector.
   struct {
     const T* values;
     const int* columns;
@@ -20,7 +20,7 @@ struct CsrLaunch {
     const int* rows_before;  // For each ticket, and one more: the rows that end before it.
     i64 items;
     i64 rows;
-    Entry* result;
+    i64 first_result_row;
   } subtasks[MAX_SUBTASKS];
 };
 
@@ -63,11 +63,22 @@ __device__ Pack<T, PARTS> load_fresh(const Pack<T, PARTS>* address) {
   return entry;
 }
 
-template <typename T, int PARTS>
-__global__ void __launch_bounds__(THREADS)
+// Without SEVERAL there is one contiguous vector, which takes fewer registers.
+template <typename T, int PARTS, bool SEVERAL>
+__global__ void __launch_bounds__(THREADS, sizeof(T) * PARTS > 8 ? 2 : 4)
     ordered_csr(const __grid_constant__ CsrLaunch<T, PARTS> launch) {
   using Entry = Pack<T, PARTS>;
   __shared__ Entry products[ITEMS];
+  const Operands<Entry>& operands = launch.operands;
+  const int vectors = SEVERAL ? operands.vector_count : 1;
+  const i64 entry_stride = SEVERAL ? operands.entry_stride : 1;
+  const auto result = [&](int index, int vector, int row) {
+    const i64 result_row = launch.subtasks[index].first_result_row + row;
+    return operands.result + result_row * operands.result_stride + vector;
+  };
+  const auto carries = [&](int index, int vector) {
+    return launch.carries + (index * vectors + vector) * launch.order.tickets_per_subtask;
+  };
 
   const auto multiply_ticket = [&](int index, i64 ticket) {
     const auto& subtask = launch.subtasks[index];
@@ -76,49 +87,61 @@ __global__ void __launch_bounds__(THREADS)
     const int first = ticket * ITEMS - first_row;
     const int count = min((ticket + 1) * ITEMS, subtask.items) - last_row - first;
 
+    // All that comes from the matrix is asked for at once, so that the waits overlap.
     constexpr int EACH = ITEMS / THREADS;
-    int columns[EACH];
-    Entry values[EACH];
+    int columns[EACH] = {};
+    Entry values[EACH] = {};
 #pragma unroll
     for (int k = 0; k < EACH; ++k)
       if (const int i = k * THREADS + threadIdx.x; i < count) {
         columns[k] = __ldcs(subtask.columns + first + i);
         values[k] = load_once<T, PARTS>(subtask.values + i64(first + i) * PARTS);
       }
+    const auto start_of = [&](int row) {
+      return row <= last_row ? __ldg(subtask.row_starts + row) : first + count;
+    };
+    const int own_row = first_row + threadIdx.x;
+    const int own_begin = start_of(own_row), own_end = start_of(own_row + 1);
+
+    for (int vector = 0; vector < vectors; ++vector) {
+      const Entry* entries = operands.vectors + vector * operands.vector_stride;
+      Entry x[EACH];
 #pragma unroll
-    for (int k = 0; k < EACH; ++k)
-      if (const int i = k * THREADS + threadIdx.x; i < count) {
-        Entry x, product = {};
+      for (int k = 0; k < EACH; ++k)
 #pragma unroll
         for (int part = 0; part < PARTS; ++part)
-          x.value[part] = __ldg(launch.vector[columns[k]].value + part);
-        accumulate(product, values[k].value, x.value);
-        products[i] = product;
+          x[k].value[part] = __ldg(entries[columns[k] * entry_stride].value + part);
+      if (vector > 0) __syncthreads();
+#pragma unroll
+      for (int k = 0; k < EACH; ++k) {
+        Entry product = {};
+        accumulate(product, values[k].value, x[k].value);
+        products[k * THREADS + threadIdx.x] = product;  // Those from `count` on are never read.
       }
-    __syncthreads();
+      __syncthreads();
 
-    for (int base = first_row; base <= last_row; base += THREADS) {
-      const int row = base + threadIdx.x;
-      const int begin = row <= last_row ? max(subtask.row_starts[row] - first, 0) : 0;
-      const int end = row < last_row ? subtask.row_starts[row + 1] - first
-                                     : (row == last_row ? count : 0);
-      const Entry sum = sum_range(products, begin, end);
-      if (row < last_row) subtask.result[row] = sum;
-      if (row == last_row) launch.carries[index * launch.order.tickets_per_subtask + ticket] = sum;
+      for (int base = first_row; base <= last_row; base += THREADS) {
+        const int row = base + threadIdx.x;
+        const int begin = max((base == first_row ? own_begin : start_of(row)) - first, 0);
+        const int end = (base == first_row ? own_end : start_of(row + 1)) - first;
+        const Entry sum = sum_range(products, begin, end);
+        if (row < last_row) *result(index, vector, row) = sum;
+        if (row == last_row) carries(index, vector)[ticket] = sum;
+      }
     }
   };
 
   const auto add_carries = [&](int index) {
     const auto& subtask = launch.subtasks[index];
-    const Entry* carries = launch.carries + index * launch.order.tickets_per_subtask;
     const int* carry_rows = subtask.rows_before + 1;
     const int tickets = (subtask.items + ITEMS - 1) / ITEMS;
-    for (int ticket = threadIdx.x; ticket < tickets; ticket += THREADS) {
-      const int row = carry_rows[ticket];
+    for (int job = threadIdx.x; job < tickets * vectors; job += THREADS) {
+      const int ticket = job / vectors, vector = job % vectors, row = carry_rows[ticket];
       if (row == subtask.rows || (ticket > 0 && carry_rows[ticket - 1] == row)) continue;
-      Entry sum = load_fresh(subtask.result + row);
-      for (int i = ticket; carry_rows[i] == row; ++i) add(sum, load_fresh(carries + i));
-      subtask.result[row] = sum;
+      Entry sum = load_fresh(result(index, vector, row));
+      for (int i = ticket; carry_rows[i] == row; ++i)
+        add(sum, load_fresh(carries(index, vector) + i));
+      *result(index, vector, row) = sum;
     }
   };
   run_in_order(launch.order, multiply_ticket, add_carries);

@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from contextlib import AbstractContextManager
+from itertools import accumulate
 from types import ModuleType
 
 import numpy as np
@@ -20,6 +21,15 @@ LONGEST_RUN = {"f": 512, "d": 4096}
 
 Equal terms all round the same way, so the error of such a run grows with its length.
 """
+
+
+class Group:
+    """The left factors of subtasks that one call starts, for any right factor of one shape."""
+
+    def __init__(self, lefts: Sequence[Matrix]) -> None:
+        self.lefts = lefts
+        self.row_bounds = list(accumulate((left.shape[0] for left in lefts), initial=0))
+        """Where each one's rows of the result begin, and where the last one's end."""
 
 
 class Batch:
@@ -47,6 +57,7 @@ class Backend(ABC):
     name: str
     xp: ModuleType
     sparse: ModuleType
+    largest_group = 1
 
     @abstractmethod
     def hardware(self) -> str:
@@ -81,12 +92,15 @@ class Backend(ABC):
         """A matrix on this device, with whatever makes `start` quick for it."""
         return left
 
-    def batch_limit(self, left: Matrix, right: Matrix) -> int:
-        """How many subtasks like `left @ right.T` one call of `start` takes."""
-        return 1
+    def group(self, lefts: Sequence[Matrix], right: Matrix, *, exact: bool = True) -> Group:
+        """The first of up to `largest_group` lefts, and as many of the next as can start with it.
+
+        With `exact`, a result's bits do not depend on what else is in its group.
+        """
+        return Group(lefts[:1])
 
     @abstractmethod
-    def start(self, lefts: Sequence[Matrix], right: Matrix, out: Array | None) -> Batch:
+    def start(self, group: Group, right: Matrix, out: Array | None) -> Batch:
         """Start `left @ right.T` for each left in order, into successive rows of `out`.
 
         Without `out`, both are sparse and so is the result.
@@ -96,7 +110,8 @@ class Backend(ABC):
         """`left @ right.T`, by the same arithmetic as a subtask."""
         left, right = self.prepare(self.adopt(left)), self.adopt(right)
         shape = (left.shape[0], right.shape[0])
-        batch = self.start([left], right, None if keep_sparse else self.empty(shape, left.dtype))
+        out = None if keep_sparse else self.empty(shape, left.dtype)
+        batch = self.start(self.group([left], right), right, out)
         self.synchronize()
         return batch.result
 

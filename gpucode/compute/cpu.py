@@ -1,6 +1,5 @@
 """The CPU: BLAS for products, Numba for the passes that BLAS has no call for."""
 
-from collections.abc import Sequence
 from contextlib import AbstractContextManager
 
 import numpy as np
@@ -8,7 +7,7 @@ import scipy.sparse
 from numpy.typing import NDArray
 
 from gpucode.compute.arrays import Array, Matrix, gpu_index, is_sparse, real_dtype
-from gpucode.compute.backend import LONGEST_RUN, Backend, Batch
+from gpucode.compute.backend import LONGEST_RUN, Backend, Batch, Group
 from gpucode.compute.blas_threads import usable_cores
 
 # `numpy.matmul` keeps the GIL when it writes this few entries, however long their sums are.
@@ -46,8 +45,8 @@ class CpuBackend(Backend):
 
         return psutil.virtual_memory().available
 
-    def start(self, lefts: Sequence[Matrix], right: Matrix, out: Array | None) -> Batch:
-        (left,) = lefts
+    def start(self, group: Group, right: Matrix, out: Array | None) -> Batch:
+        (left,) = group.lefts
         with self.active():
             if out is None or is_sparse(left) or is_sparse(right):
                 return Batch(self._multiply_sparse(left, right, out))

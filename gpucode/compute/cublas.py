@@ -1,11 +1,14 @@
 """cuBLAS on strided blocks. `cupy.matmul` would copy every column slice first."""
 
+from collections.abc import Sequence
+from itertools import pairwise
+
 import cupy
 import numpy as np
 from cupy.cuda import cublas
 
 from gpucode.compute.arrays import real_dtype
-from gpucode.compute.backend import LONGEST_RUN
+from gpucode.compute.backend import LONGEST_RUN, Group
 
 _GEMM = {"f": cublas.sgemm, "d": cublas.dgemm, "F": cublas.cgemm, "D": cublas.zgemm}
 _BATCHED_GEMM = {
@@ -17,6 +20,34 @@ _BATCHED_GEMM = {
 _ZERO_AND_ONE = {char: np.array([0, 1], char) for char in _GEMM}
 _FILLS_THE_GPU = 1 << 18
 """Entries of a result for which each run of terms is worth a call of its own."""
+_WORTH_A_CALL = 1 << 33
+"""Multiply-adds, which take a fast GPU about as long as the call takes Python."""
+_COLUMNS_AT_MEMORY_RATE = 48
+"""A product with fewer columns takes as long as one with this many."""
+
+
+class Stack(Group):
+    """Small blocks that follow one another in memory, to be multiplied as one `matrix`."""
+
+    def __init__(self, lefts: Sequence[cupy.ndarray], columns: int) -> None:
+        first, count, entries = lefts[0], 1, lefts[0].size
+        for above, below in pairwise(lefts):
+            enough = entries * max(columns, _COLUMNS_AT_MEMORY_RATE) >= _WORTH_A_CALL
+            if enough or not _are_adjacent(above, below):
+                break
+            count, entries = count + 1, entries + below.size
+        super().__init__(lefts[:count])
+        shape = (self.row_bounds[-1], first.shape[1])
+        self.matrix = first if count == 1 else cupy.ndarray(shape, first.dtype, first.data)
+
+
+def _are_adjacent(above: cupy.ndarray, below: cupy.ndarray) -> bool:
+    return (
+        above.flags.c_contiguous
+        and below.flags.c_contiguous
+        and below.data.mem is above.data.mem
+        and below.data.ptr == above.data.ptr + above.nbytes
+    )
 
 
 def multiply(handle: int, left: cupy.ndarray, right: cupy.ndarray, out: cupy.ndarray) -> None:

@@ -1,6 +1,7 @@
 """The CUDA sources and the template instantiations that are in use. Needs no CuPy."""
 
 from importlib import resources
+from itertools import product
 
 import numpy as np
 
@@ -8,6 +9,8 @@ THREADS = 256
 COMPILER_OPTIONS = ("--std=c++17",)
 MIX_OUTPUTS = (1, 2, 4, 8, 12, 16)
 """The numbers of outputs that one mixing launch can write."""
+DENSE_VECTORS = 4
+"""The most vectors in an ordered dense launch. With more, the registers hold too few rows."""
 
 _HEADERS = ("common.cuh", "ordered.cuh")
 _C_TYPES = {"f": "float", "d": "double"}
@@ -42,12 +45,18 @@ def row_sums_kernel(dtype: np.dtype, width: int) -> tuple[str, str]:
     return "norms.cu", f"row_sums<{_C_TYPES[dtype.char]},{width}>"
 
 
-def dense_kernel(dtype: np.dtype, parts: int, width: int) -> tuple[str, str]:
-    return "ordered_dense.cu", f"ordered_dense<{_C_TYPES[dtype.char]},{parts},{width}>"
+def rows_per_thread(parts: int, vectors: int) -> int:
+    return 1 if vectors == 1 else 4 // parts
 
 
-def csr_kernel(dtype: np.dtype, parts: int) -> tuple[str, str]:
-    return "ordered_csr.cu", f"ordered_csr<{_C_TYPES[dtype.char]},{parts}>"
+def dense_kernel(dtype: np.dtype, parts: int, width: int, vectors: int) -> tuple[str, str]:
+    shape = f"{1 << (vectors - 1).bit_length()},{rows_per_thread(parts, vectors)}"
+    return "ordered_dense.cu", f"ordered_dense<{_C_TYPES[dtype.char]},{parts},{width},{shape}>"
+
+
+def csr_kernel(dtype: np.dtype, parts: int, vectors: int) -> tuple[str, str]:
+    several = "true" if vectors > 1 else "false"
+    return "ordered_csr.cu", f"ordered_csr<{_C_TYPES[dtype.char]},{parts},{several}>"
 
 
 def sparse_times_dense_kernel(dtype: np.dtype, parts: int) -> tuple[str, str]:
@@ -60,8 +69,9 @@ def all_kernels() -> set[tuple[str, str]]:
     for dtype in map(np.dtype, _C_TYPES):
         for width in {pack_width(dtype, alignment) for alignment in range(16)}:
             kernels.add(row_sums_kernel(dtype, width))
-            kernels.update(dense_kernel(dtype, parts, max(parts, width)) for parts in (1, 2))
-            kernels.update(csr_kernel(dtype, parts) for parts in (1, 2))
-            kernels.update(sparse_times_dense_kernel(dtype, parts) for parts in (1, 2))
             kernels.update(mix_kernel(dtype, outputs, width) for outputs in MIX_OUTPUTS)
+            for parts, vectors in product((1, 2), range(1, DENSE_VECTORS + 1)):
+                kernels.add(dense_kernel(dtype, parts, max(parts, width), vectors))
+                kernels.add(csr_kernel(dtype, parts, vectors))
+                kernels.add(sparse_times_dense_kernel(dtype, parts))
     return kernels

@@ -1,4 +1,4 @@
-"""One GPU, through CuPy: our kernels for mixes and matrix-vector runs, cuBLAS for the rest."""
+"""One GPU, through CuPy: our kernels for mixes and a few vectors, cuBLAS for the rest."""
 
 import queue
 import weakref
@@ -6,6 +6,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from functools import cached_property
+from itertools import takewhile
 
 import cupy
 import cupyx.scipy.sparse
@@ -14,8 +15,14 @@ from numpy.typing import NDArray
 
 from gpucode.compute import cublas, gpu_kernels
 from gpucode.compute.arrays import Array, Matrix, gpu_index, is_sparse
-from gpucode.compute.backend import Backend, Batch
-from gpucode.compute.ordered import MAX_SUBTASKS, OrderedLauncher, can_order, with_tickets
+from gpucode.compute.backend import Backend, Batch, Group
+from gpucode.compute.ordered import (
+    MAX_SUBTASKS,
+    OrderedGroup,
+    OrderedLauncher,
+    can_order,
+    with_tickets,
+)
 
 
 class GpuBackend(Backend):
@@ -23,17 +30,20 @@ class GpuBackend(Backend):
 
     xp = cupy
     sparse = cupyx.scipy.sparse
+    largest_group = MAX_SUBTASKS
 
     def __init__(self, index: int, *, own_stream: bool) -> None:
         self.index = index
         self.name = f"gpu:{index}"
         self._lane = _borrow_lane(self) if own_stream else None
+        self._device = cupy.cuda.Device(index)
+        self._active = _Selection(self._device, self._lane.stream) if self._lane else self._device
 
     def hardware(self) -> str:
-        return cupy.cuda.Device(self.index).pci_bus_id
+        return self._device.pci_bus_id
 
     def active(self) -> AbstractContextManager[object]:
-        return _Selection(self.index, self._lane.stream if self._lane else None)
+        return self._active
 
     def synchronize(self) -> None:
         with self.active():
@@ -72,7 +82,7 @@ class GpuBackend(Backend):
         from cupy_backends.cuda.libs import cusparse
 
         self.synchronize()
-        with _Selection(self.index, cupy.cuda.Stream.null):
+        with self._device, cupy.cuda.Stream.null:
             cusparse.setStream(cupy.cuda.device.get_cusparse_handle(), 0)
             yield
             cupy.cuda.Stream.null.synchronize()
@@ -87,27 +97,29 @@ class GpuBackend(Backend):
         with self.active():
             return with_tickets(left)
 
-    def batch_limit(self, left: Matrix, right: Matrix) -> int:
-        return MAX_SUBTASKS if can_order(left, right) else 1
-
-    def start(self, lefts: Sequence[Matrix], right: Matrix, out: Array | None) -> Batch:
+    def group(self, lefts: Sequence[Matrix], right: Matrix, *, exact: bool = True) -> Group:
         with self.active():
-            left = lefts[0]
-            if out is not None and out.flags.c_contiguous and can_order(left, right):
-                return self._launcher().start(lefts, right, out)
-            if is_sparse(right):
-                with self.sparse_calls():
-                    out = self._multiply_sparse(left, right, out)
-            elif is_sparse(left):
-                self._multiply_sparse(left, right, out)
-            else:
-                handle = self._lane.cublas_handle if self._lane else cupy.cuda.get_cublas_handle()
-                cublas.multiply(handle, left, right, out)
-            return _LibraryCall(out, left, right)
+            if in_order := list(takewhile(lambda left: can_order(left, right), lefts)):
+                # The caller's stream may be another one each time, so its launches share nothing.
+                launcher = self._lane.launcher if self._lane else OrderedLauncher()
+                return OrderedGroup(launcher, in_order, len(right))
+            if is_sparse(lefts[0]) or is_sparse(right):
+                return Group(lefts[:1])
+            return cublas.Stack(lefts[:1] if exact else lefts, len(right))
 
-    def _launcher(self) -> OrderedLauncher:
-        # The caller's stream may be another one each time, so its launches share nothing.
-        return self._lane.launcher if self._lane else OrderedLauncher()
+    def start(self, group: Group, right: Matrix, out: Array | None) -> Batch:
+        with self.active():
+            if isinstance(group, OrderedGroup):
+                return group.start(right, out)
+            if isinstance(group, cublas.Stack):
+                handle = self._lane.cublas_handle if self._lane else cupy.cuda.get_cublas_handle()
+                cublas.multiply(handle, group.matrix, right, out)
+            elif is_sparse(right):
+                with self.sparse_calls():
+                    out = self._multiply_sparse(group.lefts[0], right, out)
+            else:
+                self._multiply_sparse(group.lefts[0], right, out)
+            return _LibraryCall(out, group, right)
 
     def _sparse_times_dense(self, sparse: Matrix, dense: Array, out: Array) -> None:
         gpu_kernels.sparse_times_dense(sparse, dense, out)
@@ -153,34 +165,32 @@ def _borrow_lane(backend: GpuBackend) -> _Lane:
 
 
 class _LibraryCall(Batch):
-    """One subtask in cuBLAS or cuSPARSE, which cannot be cancelled."""
+    """Subtasks in cuBLAS or cuSPARSE, which end together and cannot be cancelled."""
 
-    def __init__(self, result: Matrix, *inputs: Matrix) -> None:
-        super().__init__(result)
-        self._in_use = inputs
+    def __init__(self, result: Matrix, group: Group, right: Matrix) -> None:
+        super().__init__(result, len(group.lefts))
+        self._in_use = (group, right)
         self._end = cupy.cuda.Event(disable_timing=True)
         self._end.record()
 
     def finished(self) -> int:
-        return int(self._end.done)
+        return self.count if self._end.done else 0
 
     def is_over(self) -> bool:
         return self._end.done
 
 
 class _Selection:
-    """A device and perhaps a stream, as one context manager cheap enough for every launch."""
+    """A device and a stream as one context manager. CuPy keeps what they replace, by thread."""
 
-    def __init__(self, index: int, stream: cupy.cuda.Stream | None) -> None:
-        self._device = cupy.cuda.Device(index)
+    def __init__(self, device: cupy.cuda.Device, stream: cupy.cuda.Stream) -> None:
+        self._device = device
         self._stream = stream
 
     def __enter__(self) -> None:
         self._device.__enter__()
-        if self._stream is not None:
-            self._stream.__enter__()
+        self._stream.__enter__()
 
     def __exit__(self, *exception: object) -> None:
-        if self._stream is not None:
-            self._stream.__exit__(*exception)
+        self._stream.__exit__(*exception)
         self._device.__exit__(*exception)

@@ -1,4 +1,4 @@
-"""The host's side of kernels/ordered.cuh: launch matrix-vector subtasks, watch them, stop them."""
+"""The host's side of kernels/ordered.cuh: launch subtasks, watch them, stop them."""
 
 import copy
 import struct
@@ -11,23 +11,24 @@ import numpy as np
 
 from gpucode.compute import cuda_sources, gpu_kernels
 from gpucode.compute.arrays import Matrix, real_dtype, real_parts
-from gpucode.compute.backend import Batch
-from gpucode.compute.cuda_sources import THREADS
+from gpucode.compute.backend import Batch, Group
+from gpucode.compute.cuda_sources import DENSE_VECTORS, THREADS
 
 MAX_SUBTASKS = 32
+_CSR_VECTORS = 16
+"""With more, neighbouring threads that each take a vector read them faster."""
 _TICKET_BYTES = 1 << 15
 _CSR_TICKET_ITEMS = 2048
 _BLOCKS_PER_MULTIPROCESSOR = 6
-_DENSE_FIELDS, _CSR_FIELDS = 9 + 3 * MAX_SUBTASKS, 7 + 7 * MAX_SUBTASKS
+_ORDER_AND_OPERANDS = struct.Struct("11q")
 
 
 def can_order(left: Matrix, right: Matrix) -> bool:
-    return (
-        isinstance(right, cupy.ndarray)
-        and len(right) == 1
-        and right.flags.c_contiguous
-        and (left.flags.c_contiguous if isinstance(left, cupy.ndarray) else _has_tickets(left))
-    )
+    if not isinstance(right, cupy.ndarray):
+        return False
+    if isinstance(left, cupy.ndarray):
+        return 0 < len(right) <= DENSE_VECTORS and left.flags.c_contiguous
+    return 0 < len(right) <= _CSR_VECTORS and _has_tickets(left)
 
 
 def with_tickets(matrix: Matrix) -> Matrix:
@@ -49,99 +50,121 @@ def _has_tickets(matrix: Matrix) -> bool:
     return hasattr(matrix, "ticket_fields")
 
 
-class _Plan(NamedTuple):
-    kernel: tuple[str, str]
-    field_count: int
-    tickets_per_subtask: int
-    fields: list[int]
-    scratch: cupy.ndarray | None = None
-
-
 class OrderedLauncher:
-    """Launches share their counters, so they must all go to one stream, or never overlap."""
+    """Launches share their counters, so they must all go to the stream that is current now."""
 
     def __init__(self) -> None:
         device = cupy.cuda.Device()
-        self._device = device.id
-        self._most_blocks = device.attributes["MultiProcessorCount"] * _BLOCKS_PER_MULTIPROCESSOR
+        self.device, self.stream = device.id, cupy.cuda.get_current_stream()
+        self.most_blocks = device.attributes["MultiProcessorCount"] * _BLOCKS_PER_MULTIPROCESSOR
         self._counters = cupy.zeros(2 + MAX_SUBTASKS, np.uint64)
         signals = cupyx.zeros_pinned(1 + MAX_SUBTASKS, np.int64)
-        self._addresses = (self._counters.data.ptr, signals.ctypes.data)
+        self.addresses = (self._counters.data.ptr, signals.ctypes.data)
         self.signals = memoryview(signals)
-        self._arguments = {
-            count: np.zeros(1, [("fields", np.int64, count)])
-            for count in (_DENSE_FIELDS, _CSR_FIELDS)
-        }
-        self._launches = 0
-
-    def start(self, lefts: Sequence[Matrix], vector: cupy.ndarray, out: cupy.ndarray) -> Batch:
-        plan = (_plan_csr if _has_tickets(lefts[0]) else _plan_dense)(lefts, vector, out)
-        self._launches += 1
-        fields = [self._launches, *self._addresses, plan.tickets_per_subtask, len(lefts)]
-        fields += plan.fields
-        arguments = self._arguments[plan.field_count]
-        struct.pack_into(f"{len(fields)}q", arguments.data, 0, *fields)
-        blocks = min(plan.tickets_per_subtask * len(lefts), self._most_blocks)
-        gpu_kernels.load(*plan.kernel, self._device)((blocks,), (THREADS,), (arguments,))
-        in_use = (self, lefts, vector, plan.scratch)
-        return _OrderedBatch(out, len(lefts), self.signals, self._launches, in_use)
+        self.launches = 0
 
 
-def _plan_dense(lefts: Sequence[cupy.ndarray], vector: cupy.ndarray, out: cupy.ndarray) -> _Plan:
-    dtype, parts, entry_bytes = real_dtype(out.dtype), real_parts(out.dtype), out.itemsize
-    row_bytes = vector.nbytes
-    alignment = vector.data.ptr | row_bytes
-    subtasks: list[int] = []
-    result, tallest = out.data.ptr, 1
-    for left in lefts:
-        data, rows = left.data.ptr, len(left)
-        subtasks += (data, rows, result)
-        alignment |= data
-        result += rows * entry_bytes
-        tallest = max(tallest, rows)
+class _Plan(NamedTuple):
+    """The part of a kernel's argument that follows `Operands`."""
+
+    kernel: tuple[str, str]
+    tickets_per_subtask: int
+    fields: list[int]
+    subtasks: list[tuple[int, ...]]
+    scratch: cupy.ndarray | None = None
+
+
+class OrderedGroup(Group):
+    """One launch, worked out beforehand: that takes several times as long as launching does."""
+
+    def __init__(self, launcher: OrderedLauncher, lefts: Sequence[Matrix], vectors: int) -> None:
+        super().__init__(lefts)
+        self.launcher = launcher
+        is_csr = _has_tickets(lefts[0])
+        self._takes_strides = is_csr and vectors > 1
+        self._plan = plan = (_plan_csr if is_csr else _plan_dense)(self, vectors)
+        self._kernel = gpu_kernels.load(*plan.kernel, launcher.device)
+        self._grid = (min(plan.tickets_per_subtask * len(lefts), launcher.most_blocks),)
+
+        fields = [*plan.fields, *(field for subtask in plan.subtasks for field in subtask)]
+        size = _ORDER_AND_OPERANDS.size + 8 * (
+            len(plan.fields) + MAX_SUBTASKS * len(plan.subtasks[0])
+        )
+        self._argument = bytearray(size)
+        struct.pack_into(f"{len(fields)}q", self._argument, _ORDER_AND_OPERANDS.size, *fields)
+        self._arguments = (np.frombuffer(self._argument, [("fields", np.int64, size // 8)]),)
+
+    def start(self, vectors: cupy.ndarray, out: cupy.ndarray) -> Batch:
+        if not (self._takes_strides or (vectors.flags.c_contiguous and vectors.data.ptr % 16 == 0)):
+            vectors = vectors.copy()
+        launcher, size, (vector_stride, entry_stride) = self.launcher, out.itemsize, vectors.strides
+        launcher.launches += 1
+        _ORDER_AND_OPERANDS.pack_into(
+            self._argument,
+            0,
+            launcher.launches,
+            *launcher.addresses,
+            self._plan.tickets_per_subtask,
+            len(self.lefts),
+            vectors.data.ptr,
+            len(vectors),
+            vector_stride // size,
+            entry_stride // size,
+            out.data.ptr,
+            out.strides[0] // size,
+        )
+        self._kernel(self._grid, (THREADS,), self._arguments)
+        return _OrderedBatch(self, vectors, out)
+
+
+def _plan_dense(group: Group, vectors: int) -> _Plan:
+    first = group.lefts[0]
+    dtype, parts = real_dtype(first.dtype), real_parts(first.dtype)
+    columns = first.shape[1] * parts
+    alignment = row_bytes = columns * dtype.itemsize
+    subtasks: list[tuple[int, ...]] = []
+    for left, top in zip(group.lefts, group.row_bounds, strict=False):
+        subtasks.append((left.data.ptr, len(left), top))
+        alignment |= left.data.ptr
 
     width = max(parts, cuda_sources.pack_width(dtype, alignment))
-    columns = vector.size * parts
-    lanes = cuda_sources.lanes_per_row(columns // width)
-    rows_at_once = THREADS // lanes
+    # More vectors make more sums to gather from the lanes, so fewer lanes share a row.
+    lanes = cuda_sources.lanes_per_row(columns // width // vectors)
+    rows_at_once = THREADS // lanes * cuda_sources.rows_per_thread(parts, vectors)
     rows_per_ticket = rows_at_once * -(-_TICKET_BYTES // (rows_at_once * row_bytes))
-    return _Plan(
-        cuda_sources.dense_kernel(dtype, parts, width),
-        _DENSE_FIELDS,
-        -(-tallest // rows_per_ticket),
-        [vector.data.ptr, columns, lanes, rows_per_ticket, *subtasks],
-    )
+    tickets = max(1, -(-max(map(len, group.lefts)) // rows_per_ticket))
+    kernel = cuda_sources.dense_kernel(dtype, parts, width, vectors)
+    return _Plan(kernel, tickets, [columns, lanes, rows_per_ticket], subtasks)
 
 
-def _plan_csr(lefts: Sequence[Matrix], vector: cupy.ndarray, out: cupy.ndarray) -> _Plan:
-    subtasks: list[int] = []
-    result, tickets = out.data.ptr, 1
-    for left in lefts:
-        subtasks += (*left.ticket_fields, result)
-        result += left.ticket_fields[-1] * out.itemsize
-        tickets = max(tickets, len(left.rows_before) - 1)
-    carries = cupy.empty(tickets * len(lefts), out.dtype)
-    kernel = cuda_sources.csr_kernel(real_dtype(out.dtype), real_parts(out.dtype))
-    fields = [vector.data.ptr, carries.data.ptr, *subtasks]
-    return _Plan(kernel, _CSR_FIELDS, tickets, fields, carries)
+def _plan_csr(group: Group, vectors: int) -> _Plan:
+    lefts, dtype = group.lefts, group.lefts[0].dtype
+    subtasks = [
+        (*left.ticket_fields, top) for left, top in zip(lefts, group.row_bounds, strict=False)
+    ]
+    tickets = max(1, *(len(left.rows_before) - 1 for left in lefts))
+    carries = cupy.empty(tickets * len(lefts) * vectors, dtype)
+    kernel = cuda_sources.csr_kernel(real_dtype(dtype), real_parts(dtype), vectors)
+    return _Plan(kernel, tickets, [carries.data.ptr], subtasks, carries)
 
 
 class _OrderedBatch(Batch):
-    def __init__(
-        self, out: cupy.ndarray, count: int, signals: memoryview, number: int, in_use: object
-    ) -> None:
-        super().__init__(out, count)
-        self._signals, self._number, self._in_use = signals, number, in_use
+    def __init__(self, group: OrderedGroup, vectors: cupy.ndarray, out: cupy.ndarray) -> None:
+        super().__init__(out, len(group.lefts))
+        self._in_use = (group, vectors)
+        self._launcher, self._number = group.launcher, group.launcher.launches
         self._finished = 0
-        self._stream = cupy.cuda.get_current_stream()
 
     def finished(self) -> int:
-        while self._finished < self.count and self._signals[1 + self._finished] >= self._number:
-            self._finished += 1
-        return self._finished
+        signals, finished = self._launcher.signals, self._finished
+        while finished < self.count and signals[1 + finished] >= self._number:
+            finished += 1
+        self._finished = finished
+        return finished
 
     def cancel(self) -> None:
-        self._signals[0] = max(self._signals[0], self._number)
+        signals = self._launcher.signals
+        signals[0] = max(signals[0], self._number)
 
     def is_over(self) -> bool:
-        return self._stream.done
+        return self._launcher.stream.done

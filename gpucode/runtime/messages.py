@@ -21,6 +21,8 @@ class Blocks(NamedTuple):
 
     key: int
     blocks: dict[int, Matrix]
+    stacked_rows: int = 0
+    """If not zero, all blocks under this key go into one array of this height, as they come."""
 
 
 class Slab(NamedTuple):
@@ -62,6 +64,8 @@ class Run(NamedTuple):
     slowdown: float = 1.0
     target: Target | None = None
     sparse_result: bool = False
+    exact: bool = False
+    """The results' bits must not depend on which subtasks run together."""
 
 
 class Skip(NamedTuple):

@@ -30,6 +30,8 @@ class Operand:
         self.source = source
         self.bounds = source.bounds(blocks)
         self.key = new_number()
+        self.is_stacked = False
+        """Whether a worker is to keep its blocks in one array. It must get them in one shipment."""
         self._pool = pool
         self._background = background
         self._in_place = pool.transport.shares_memory and source.lies_on(pool.backend)
@@ -80,9 +82,12 @@ class Operand:
                 yield Blocks(self.key, {block: self.block(block) for block in blocks})
         else:
             step = max(1, self._load_bytes * len(self.heights) // max(1, self.source.nbytes))
+            stacked_rows = sum(self.heights[b] for b in blocks) if self.is_stacked else 0
             for first in range(0, len(blocks), step):
                 some = blocks[first : first + step]
-                yield Blocks(self.key, {b: self._parcel([self.span(b)], columns) for b in some})
+                yield Blocks(
+                    self.key, {b: self._parcel([self.span(b)], columns) for b in some}, stacked_rows
+                )
         if len(blocks) < len(factors):
             yield from self._slabs(share, columns)
 
@@ -137,10 +142,11 @@ class Placement:
         self.code = code
         self.schedule = schedule_of(code)
         self.members = tuple(members)
+        self.member_of = {worker: member for member, worker in enumerate(members)}
         self.left = Operand(pool, source, code.blocks[0], background=background)
         self.columns = [self._columns_touched(share) for share in self.schedule.left]
         """For each member, the only columns that it holds, or None for all."""
-        self.is_resident = False
+        self.is_resident = self.is_exact = False
         self.shares_hardware = pool.share_hardware(members)
         self.subtasks_as_planned = code.subtasks
         self.subtask_seconds: dict[int, float] = {}
@@ -150,8 +156,10 @@ class Placement:
         share = self.schedule.left[member]
         self.left.ship(self.members[member], share, subtasks, self.columns[member])
 
-    def make_resident(self) -> None:
-        self.is_resident = True
+    def make_resident(self, *, exact: bool) -> None:
+        self.is_resident, self.is_exact = True, exact
+        # A GPU takes adjacent blocks in one library call.
+        self.left.is_stacked = not (exact or self.left.source.sparse or self.pool.backend is CPU)
         for member in range(len(self.members)):
             self.ship(member, slice(None))
 

@@ -57,7 +57,7 @@ class Product:
         self._placement, self._options, self._report = placement, options, report
         self._pool, self._schedule = pool, schedule = placement.pool, placement.schedule
         self._members = placement.members
-        self._member_of = {worker: member for member, worker in enumerate(self._members)}
+        self._member_of = placement.member_of
         self._job = new_number()
         self._left = left = placement.left
         self._right = Operand(pool, InMemory(right), schedule.column_blocks)
@@ -126,7 +126,7 @@ class Product:
             if self._options.safeguards:
                 stopwatch.switch("check")
                 report.repaired = sum(assembly.repair(each, self._accuracy) for each in solutions)
-        pool.backend.synchronize()
+                pool.backend.synchronize()
         return product
 
     def _new_referee(self) -> Referee:
@@ -220,6 +220,8 @@ class Product:
         right = self._right_in_orders
         if right is None:
             self._right.ship(worker, schedule.right[member], stage, columns)
+        elif columns is not None:
+            right = narrow(right, columns)
         pauses, slowdown = None, 1.0
         if self._pauses is not None and self._slowdowns is not None:
             slowdown = float(self._slowdowns[member])
@@ -230,12 +232,13 @@ class Product:
             subtasks,
             self._left.key,
             schedule.left[member].factors,
-            self._right.key if right is None else narrow(right, columns),
+            self._right.key if right is None else right,
             schedule.right[member].factors,
             pauses,
             slowdown,
             self._assembly.target if is_lead else None,
             self._assembly.is_sparse,
+            placement.is_exact,
         )
         self._pool.instruct(worker, run)
 

@@ -8,10 +8,16 @@ import nvtx
 
 _DOMAIN = "gpucode"
 _PHASE_COLOUR, _SUBTASK_COLOUR = 0x1F77B4, 0x2CA02C
+_IS_PROFILED = isinstance(nvtx.get_domain(_DOMAIN), nvtx.Domain)
+"""A profiler attaches as the process starts. Without one, NVTX gives out a dummy domain."""
 
 
 def phase(name: str) -> AbstractContextManager[object]:
     return nvtx.annotate(name, _PHASE_COLOUR, _DOMAIN)
+
+
+def subtask_ranges(worker_name: str, subtasks: Iterable[int]) -> "SubtaskRanges | None":
+    return SubtaskRanges(worker_name, subtasks) if _IS_PROFILED else None
 
 
 class SubtaskRanges:

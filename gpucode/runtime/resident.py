@@ -22,8 +22,10 @@ class Resident:
         keys: set[int],
         *,
         heals: bool,
+        exact: bool,
     ) -> None:
         self._pool, self._source, self._code_for, self._heals = pool, source, code_for, heals
+        self._exact = exact
         self._keys = keys  # The owner drops whatever is in here when it goes.
         self._successor: Placement | None = None
         self._failed_members: tuple[int, ...] = ()
@@ -66,7 +68,7 @@ class Resident:
         if pool.transport.shares_memory:
             pool.backend.require(placement.added_bytes, "placing the operator")
         self._keys.add(placement.left.key)
-        placement.make_resident()
+        placement.make_resident(exact=self._exact)
         return placement
 
     def _discard(self, placement: Placement) -> None:

@@ -1,38 +1,33 @@
 """What a worker holds of one operand: plain blocks, and mixes that it encodes as slabs arrive."""
 
-from typing import NamedTuple
-
 import numpy as np
 
 from gpucode.compute.arrays import Array, Matrix, is_sparse
-from gpucode.compute.backend import Backend
+from gpucode.compute.backend import Backend, Group
 from gpucode.compute.tiles import Tiles
 from gpucode.runtime.messages import Blocks, Slab
 from gpucode.runtime.sources import span_indices
 from gpucode.runtime.stored import RowsToRead
 
 
-class Group(NamedTuple):
-    """Subtasks that start together, with their left factors."""
-
-    subtasks: tuple[int, ...]
-    lefts: list[Matrix]
-    heights: list[int]
-
-
 class Store:
     def __init__(self, backend: Backend) -> None:
         self.factors: dict[int, Matrix] = {}
         """Only those that are complete."""
-        self.lead: Group | None = None
+        self.groups: dict[int, tuple[object, Group]] = {}
+        """By its first subtask, the latest group and what it was made for."""
         self.error: str | None = None
         self._backend = backend
+        self._room: Array | None = None
         self._dense_mixes: Array | None = None
         self._sparse_parts: list[list[Matrix]] = []
 
     def keep(self, message: Blocks) -> None:
-        for block, matrix in message.blocks.items():
-            self.factors[block] = self._backend.prepare(self._fetch(matrix))
+        for block, parcel in message.blocks.items():
+            matrix = self._fetch(parcel)
+            if message.stacked_rows:
+                matrix = self._stack(matrix, message.stacked_rows)
+            self.factors[block] = self._backend.prepare(matrix)
 
     def encode(self, slab: Slab) -> None:
         backend, data = self._backend, self._fetch(slab.data)
@@ -40,6 +35,16 @@ class Store:
             mixes = self._encode_sparse(slab, data) if is_sparse(data) else self._encode(slab, data)
         self.factors.update({~index: backend.prepare(mix) for index, mix in enumerate(mixes)})
         backend.synchronize()
+
+    def _stack(self, block: Array, rows: int) -> Array:
+        """A copy of `block` below the one before it, in an array of so many rows."""
+        if self._room is None:
+            self._room = self._backend.empty((rows, block.shape[1]), block.dtype)
+        place, self._room = self._room[: len(block)], self._room[len(block) :]
+        with self._backend.active():
+            place[...] = block
+        self._backend.synchronize()
+        return place
 
     def _fetch(self, data: Matrix | RowsToRead) -> Matrix:
         return self._backend.adopt(data.read() if isinstance(data, RowsToRead) else data)

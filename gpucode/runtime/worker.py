@@ -9,11 +9,10 @@ import traceback
 from collections import defaultdict, deque
 from collections.abc import Callable
 from dataclasses import dataclass
-from itertools import islice
 from time import perf_counter
 
 from gpucode.compute.arrays import Array, Matrix
-from gpucode.compute.backend import Backend, Batch
+from gpucode.compute.backend import Backend, Batch, Group
 from gpucode.runtime import profiling
 from gpucode.runtime.messages import (
     Blocks,
@@ -31,7 +30,7 @@ from gpucode.runtime.messages import (
     Stopped,
     Unreceived,
 )
-from gpucode.runtime.store import Group, Store
+from gpucode.runtime.store import Store
 
 NOW, IDLE = 0.0, math.inf
 
@@ -42,8 +41,8 @@ _MOST_QUEUED = 2
 @dataclass(slots=True)
 class _Assignment:
     run: Run
-    right: Matrix | None
-    to_start: deque[int]
+    to_start: tuple[int, ...]
+    right: Matrix | None = None
     started: int = 0
     pause_end: float | None = None
 
@@ -52,10 +51,10 @@ class _Assignment:
 class _Started:
     run: Run
     subtasks: tuple[int, ...]
-    heights: list[int]
+    row_bounds: list[int]
     batch: Batch
     began: float
-    ranges: profiling.SubtaskRanges
+    ranges: profiling.SubtaskRanges | None
     reported: int = 0
     report_at: float | None = None
 
@@ -81,7 +80,7 @@ class Worker:
         match order:
             case Run():
                 self._job = order.job
-                self._assignments.append(_Assignment(order, None, deque(order.subtasks)))
+                self._assignments.append(_Assignment(order, order.subtasks))
             case Stop():
                 self._abandon_job()
                 self._send(Stopped(order.job))
@@ -112,7 +111,8 @@ class Worker:
             if self._trim_due and not self._cancelled:
                 self._trim_due = False
                 self._backend.trim()
-            self._report()
+            if self._running:
+                self._report()
             due = self._start_next() if self._assignments else IDLE
             if self._running:
                 due = min(due, self._running[0].report_at or NOW)
@@ -151,7 +151,7 @@ class Worker:
         for assignment in list(self._assignments):
             if assignment.to_start[0] in subtasks:
                 assignment.pause_end = None
-            assignment.to_start = deque(k for k in assignment.to_start if k not in subtasks)
+            assignment.to_start = tuple(k for k in assignment.to_start if k not in subtasks)
         self._assignments = deque(each for each in self._assignments if each.to_start)
 
     def _abandon_job(self) -> None:
@@ -159,7 +159,8 @@ class Worker:
         while self._running:
             started = self._running.popleft()
             started.batch.cancel()
-            started.ranges.close()
+            if started.ranges:
+                started.ranges.close()
             self._cancelled.append(started.batch)
 
     def _start_next(self) -> float:
@@ -180,43 +181,37 @@ class Worker:
                 return assignment.pause_end
             assignment.pause_end = None
 
-        limit = 1 if paced else self._backend.batch_limit(left, right)
-        subtasks, lefts, heights = self._next_batch(assignment, right, limit)
-        for _ in subtasks:
-            assignment.to_start.popleft()
+        offered = assignment.to_start[: 1 if paced else self._backend.largest_group]
+        group = self._group(run, offered, right)
+        subtasks = offered[: len(group.lefts)]
+        assignment.to_start = assignment.to_start[len(subtasks) :]
         assignment.started += len(subtasks)
         if not assignment.to_start:
             self._assignments.popleft()
 
-        out = self._space_for_results(run, first, sum(heights), right)
-        began, ranges = perf_counter(), profiling.SubtaskRanges(self._name, subtasks)
-        batch = self._backend.start(lefts, right, out)
-        self._running.append(_Started(run, subtasks, heights, batch, began, ranges))
+        out = self._space_for_results(run, first, group.row_bounds[-1], right)
+        began, ranges = perf_counter(), profiling.subtask_ranges(self._name, subtasks)
+        batch = self._backend.start(group, right, out)
+        self._running.append(_Started(run, subtasks, group.row_bounds, batch, began, ranges))
         self._report()
         return NOW
 
-    def _next_batch(self, assignment: _Assignment, right: Matrix, limit: int) -> Group:
-        """The first waiting subtask, and those after it that can start in the same call."""
-        run, first = assignment.run, assignment.to_start[0]
-        store = self._stores[run.left]
-        # Working this out takes longer than a launch, and a resident lead is the same every time.
-        if limit > 1 and store.lead and store.lead.subtasks == tuple(assignment.to_start):
-            return store.lead
-        subtasks: list[int] = []
-        lefts: list[Matrix] = []
-        for subtask in islice(assignment.to_start, limit):
+    def _group(self, run: Run, offered: tuple[int, ...], right: Matrix) -> Group:
+        """The first of these subtasks, and those after it that can start in the same call."""
+        store, first = self._stores[run.left], offered[0]
+        purpose = (offered, type(right), right.shape)
+        remembered = store.groups.get(first)
+        if remembered and remembered[0] == purpose:
+            return remembered[1]
+        lefts = []
+        for subtask in offered:
             left = store.factors.get(run.left_factors[subtask])
-            if lefts and (
-                left is None
-                or run.right_factors[subtask] != run.right_factors[first]
-                or self._backend.batch_limit(left, right) < limit
-            ):
+            if left is None or run.right_factors[subtask] != run.right_factors[first]:
                 break
-            subtasks.append(subtask)
             lefts.append(left)
-        group = Group(tuple(subtasks), lefts, [left.shape[0] for left in lefts])
-        if limit > 1 and first == 0:
-            store.lead = group
+        group = self._backend.group(lefts, right, exact=run.exact)
+        if len(lefts) == len(offered):
+            store.groups[first] = (purpose, group)
         return group
 
     def _factor(self, key: int, factor: int) -> Matrix | None:
@@ -259,8 +254,9 @@ class Worker:
                     return
             results = None if run.target else started.batch.result
             if results is not None and last - first < len(started.subtasks):
-                results = results[sum(started.heights[:first]) : sum(started.heights[:last])]
-            started.ranges.advance(last - first)
+                results = results[started.row_bounds[first] : started.row_bounds[last]]
+            if started.ranges:
+                started.ranges.advance(last - first)
             started.reported = last
             self._send(Done(run.job, started.subtasks[first:last], results))
             if last < len(started.subtasks):

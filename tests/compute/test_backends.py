@@ -129,26 +129,55 @@ def uneven_rows(rows, columns, dtype, seed):
 @pytest.mark.gpu
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize(
-    ("kind", "columns"), [("dense", 1), ("dense", 30), ("dense", 4099), ("csr", 9000)]
+    ("kind", "columns", "vectors"),
+    [
+        *[("dense", columns, vectors) for columns in (1, 30, 4099) for vectors in (1, 3)],
+        ("dense", 1024, 2),
+        ("dense", 9000, 4),
+        ("csr", 9000, 1),
+        ("csr", 9000, 3),
+    ],
 )
-def test_one_launch_runs_a_whole_batch(dtype, kind, columns):
+def test_one_launch_runs_a_whole_group(dtype, kind, columns, vectors):
     backend = open_backend("gpu", 0, own_stream=True)
     if kind == "dense":
-        lefts = [random_matrix((rows, columns), dtype, rows) for rows in (300, 0, 1, 299)]
+        lefts = [random_matrix((rows, columns), dtype, rows) for rows in (70, 0, 1, 69)]
     else:
         lefts = [uneven_rows(rows, columns, dtype, rows) for rows in (8000, 0, 1, 7000)]
-    vector = random_matrix((1, columns), dtype)
-    on_gpu = [backend.prepare(backend.adopt(left)) for left in lefts]
+    right, rows = random_matrix((vectors, columns), dtype), sum(left.shape[0] for left in lefts)
+    layouts = [
+        backend.adopt(right),
+        backend.adopt(np.asfortranarray(right)),
+        backend.adopt(np.append(right[0, :1], right))[1:].reshape(right.shape),
+    ]
+    group = backend.group([backend.prepare(backend.adopt(left)) for left in lefts], layouts[0])
     results = []
-    for _ in range(3):  # The counters must be back at zero each time.
-        out = backend.adopt(np.full((sum(left.shape[0] for left in lefts), 1), np.nan, dtype))
-        batch = backend.start(on_gpu, backend.adopt(vector), out)
+    for on_gpu in layouts:  # The counters must be back at zero each time.
+        wider = backend.adopt(np.full((rows + 1, vectors + 1), 7, dtype))
+        batch = backend.start(group, on_gpu, wider[:rows, 1:])
         backend.synchronize()
         assert batch.finished() == 4
-        results.append(dense(out))
+        assert (dense(wider)[:, 0] == 7).all()
+        assert (dense(wider)[rows] == 7).all()
+        results.append(dense(wider)[:rows, 1:])
     stack = np.vstack if kind == "dense" else scipy.sparse.vstack
-    assert_is_product(results[0], stack(lefts), vector.T)
+    assert_is_product(results[0], stack(lefts), right.T)
     np.testing.assert_array_equal(results[1:], results[:2])
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("exact", "count"), [(False, 3), (True, 1)])
+def test_adjacent_blocks_share_a_library_call_unless_bits_must_repeat(exact, count):
+    backend = open_backend("gpu", 0, own_stream=True)
+    left, right = random_matrix((40, 30)), random_matrix((9, 30), seed=1)
+    on_gpu, right_on_gpu = backend.adopt(left), backend.adopt(right)
+    blocks = [on_gpu[3:10], on_gpu[10:11], on_gpu[11:20], on_gpu[21:]]
+    group = backend.group(blocks, right_on_gpu, exact=exact)
+    height = group.row_bounds[-1]
+    batch = backend.start(group, right_on_gpu, backend.empty((height, 9), left.dtype))
+    backend.synchronize()
+    assert batch.finished() == count
+    assert_is_product(batch.result, left[3 : 3 + height], right.T)
 
 
 @pytest.mark.gpu
@@ -158,16 +187,17 @@ def test_a_cancelled_launch_stops_and_the_next_runs():
     backend = open_backend("gpu", 0, own_stream=True)
     left, vector = backend.adopt(np.ones((4096, 4096))), backend.adopt(np.ones((1, 4096)))
     outs = [backend.adopt(np.zeros((32 * 4096, 1))) for _ in range(3)]
-    backend.start([left], vector, outs[0])
+    group = backend.group([left] * 32, vector)
+    backend.start(backend.group([left], vector), vector, outs[0])
     with backend.active():
         busy = cupy.ones((4096, 4096))
         busy @ busy @ busy @ busy  # Holds the stream until the flag is set.
-    cancelled = backend.start([left] * 32, vector, outs[1])
+    cancelled = backend.start(group, vector, outs[1])
     cancelled.cancel()
     backend.synchronize()
     assert cancelled.finished() < 32
     assert dense(outs[1])[-1] == 0
-    following = backend.start([left] * 32, vector, outs[2])
+    following = backend.start(group, vector, outs[2])
     backend.synchronize()
     assert following.finished() == 32
     assert (dense(outs[2]) == 4096).all()

@@ -63,7 +63,7 @@ def test_nbytes_and_close(cluster):
 
 
 @pytest.mark.parametrize("kind", [np.asarray, scipy.sparse.csr_array])
-@pytest.mark.parametrize("width", [1, 5])
+@pytest.mark.parametrize("width", [1, 3, 5, 20])
 def test_exact_gives_the_same_bits_whoever_straggles(cluster, kind, width):
     matrix, vector = random_matrix((300, 1001), "f4"), random_matrix((1001, width), "f4")
     operator = cluster.operator(kind(matrix), exact=True)
@@ -72,6 +72,15 @@ def test_exact_gives_the_same_bits_whoever_straggles(cluster, kind, width):
     results.append(operator @ vector)
     assert cluster.report.recomputed
     assert len({result.tobytes() for result in results}) == 1
+
+
+@pytest.mark.parametrize("kind", [np.asarray, scipy.sparse.csr_array])
+def test_one_operator_takes_any_columns_in_turn(cluster, kind):
+    operator = cluster.operator(kind(A), codes.default(4, 5))
+    for seed, width in enumerate([1, 2, 20, 2, 4, 5, 20, 16, 1]):
+        columns = np.asarray(random_matrix((A.shape[1], width), seed=seed), order="CF"[seed % 2])
+        assert_is_product(operator @ columns, A, columns)
+        assert_is_product((operator @ scipy.sparse.csr_array(columns)), A, columns)
 
 
 def test_bad_operators_are_refused(cluster):

@@ -16,6 +16,7 @@ from helpers import assert_is_product, each_one_silent, execute, random_matrix, 
 import gpucode
 from gpucode import codes
 from gpucode.compute import devices
+from gpucode.runtime import profiling
 from gpucode.runtime.store import Store
 from gpucode.runtime.transports.local import Streams, Threads
 from gpucode.runtime.worker import Worker
@@ -59,7 +60,8 @@ def test_workers_that_cannot_share_the_masters_memory(device):
         operator = cluster.operator(left)
         for _ in each_one_silent(cluster):
             assert_is_product(cluster.matmul(left, right), left, right)
-            assert_is_product(operator @ right[:, 0], left, right[:, 0])
+            for columns in (right[:, 0], right[:, :3], right[:, :20]):
+                assert_is_product(operator @ columns, left, columns)
         assert cluster.history.bytes_sent > left.nbytes
 
 
@@ -188,6 +190,7 @@ def test_nvtx_ranges_mark_every_phase_and_subtask(device, monkeypatch):
         started.append((message, payload))
         return message, payload
 
+    monkeypatch.setattr(profiling, "_IS_PROFILED", True)
     monkeypatch.setattr(nvtx, "start_range", start_range)
     monkeypatch.setattr(nvtx, "end_range", ended.append)
     monkeypatch.setattr(nvtx, "push_range", lambda message, *_: phases.append(message))
