@@ -14,6 +14,7 @@ DENSE_VECTORS = 4
 
 _HEADERS = ("common.cuh", "ordered.cuh")
 _C_TYPES = {"f": "float", "d": "double"}
+_C_BOOLS = ("false", "true")
 
 
 def source(file: str) -> str:
@@ -31,14 +32,8 @@ def lanes_per_row(packs: int) -> int:
     return min(THREADS, 1 << max(0, packs.bit_length() - 3))
 
 
-def mix_loads_ahead(dtype: np.dtype, outputs: int) -> int:
-    """Fewer where the sums already take most of the registers."""
-    return 2 if dtype.char == "d" and outputs >= 12 else 4
-
-
-def mix_kernel(dtype: np.dtype, outputs: int, width: int) -> tuple[str, str]:
-    ahead = mix_loads_ahead(dtype, outputs)
-    return "mix.cu", f"mix<{_C_TYPES[dtype.char]},{outputs},{width},{ahead}>"
+def mix_kernel(dtype: np.dtype, outputs: int, width: int, column_scales: bool) -> tuple[str, str]:
+    return "mix.cu", f"mix<{_C_TYPES[dtype.char]},{outputs},{width},{_C_BOOLS[column_scales]}>"
 
 
 def row_sums_kernel(dtype: np.dtype, width: int) -> tuple[str, str]:
@@ -55,8 +50,7 @@ def dense_kernel(dtype: np.dtype, parts: int, width: int, vectors: int) -> tuple
 
 
 def csr_kernel(dtype: np.dtype, parts: int, vectors: int) -> tuple[str, str]:
-    several = "true" if vectors > 1 else "false"
-    return "ordered_csr.cu", f"ordered_csr<{_C_TYPES[dtype.char]},{parts},{several}>"
+    return "ordered_csr.cu", f"ordered_csr<{_C_TYPES[dtype.char]},{parts},{_C_BOOLS[vectors > 1]}>"
 
 
 def sparse_times_dense_kernel(dtype: np.dtype, parts: int) -> tuple[str, str]:
@@ -69,7 +63,8 @@ def all_kernels() -> set[tuple[str, str]]:
     for dtype in map(np.dtype, _C_TYPES):
         for width in {pack_width(dtype, alignment) for alignment in range(16)}:
             kernels.add(row_sums_kernel(dtype, width))
-            kernels.update(mix_kernel(dtype, outputs, width) for outputs in MIX_OUTPUTS)
+            for outputs, column_scales in product(MIX_OUTPUTS, (False, True)):
+                kernels.add(mix_kernel(dtype, outputs, width, column_scales))
             for parts, vectors in product((1, 2), range(1, DENSE_VECTORS + 1)):
                 kernels.add(dense_kernel(dtype, parts, max(parts, width), vectors))
                 kernels.add(csr_kernel(dtype, parts, vectors))

@@ -1,5 +1,6 @@
 """Launchers of the kernels that are not ordered, on the current device and stream."""
 
+from bisect import bisect_left
 from functools import cache
 
 import cupy
@@ -9,7 +10,7 @@ from numpy.typing import NDArray
 from gpucode.compute import cuda_sources
 from gpucode.compute.arrays import Matrix, real_dtype, real_parts
 from gpucode.compute.cuda_sources import MIX_OUTPUTS, THREADS
-from gpucode.compute.tiles import COLUMN_SCALE, COLUMNS, DATA, ROWS, STRIDE
+from gpucode.compute.tiles import COLUMN_SCALE, COLUMNS, DATA, FIELDS, ROWS, STRIDE
 
 
 @cache
@@ -25,6 +26,8 @@ def load(file: str, name: str, device: int) -> cupy.RawKernel:
 
 def mix(weights: NDArray, inputs: NDArray[np.int64], outputs: NDArray[np.int64]) -> None:
     most = MIX_OUTPUTS[-1]
+    if len(outputs) <= most:
+        return _launch_mix(weights, inputs, outputs)
     for first in range(0, len(outputs), most):
         part = weights[:, first : first + most]
         used = part.any(axis=1)
@@ -32,30 +35,28 @@ def mix(weights: NDArray, inputs: NDArray[np.int64], outputs: NDArray[np.int64])
 
 
 def _launch_mix(weights: NDArray, inputs: NDArray[np.int64], outputs: NDArray[np.int64]) -> None:
-    rows, columns = outputs[:, ROWS].max(), outputs[:, COLUMNS].max()
+    largest = outputs.max(axis=0).tolist()
+    rows, columns, dtype = largest[ROWS], largest[COLUMNS], weights.dtype
     if rows == 0 or columns == 0:
         return
-    # Empty tiles pad both lists to the counts that the kernel was compiled for.
-    output_count = next(count for count in MIX_OUTPUTS if count >= len(outputs))
-    input_count = len(inputs) + -len(inputs) % cuda_sources.mix_loads_ahead(
-        weights.dtype, output_count
-    )
-    table = np.zeros((output_count + input_count, 6), np.int64)
-    table[: len(outputs)] = outputs
-    table[output_count : output_count + len(inputs)] = inputs
-    padded = np.zeros((input_count, output_count), weights.dtype)
-    padded[: len(inputs), : len(outputs)] = weights
+    # One upload holds the tiles and the weights. Empty outputs pad them to a compiled count.
+    count = MIX_OUTPUTS[bisect_left(MIX_OUTPUTS, len(outputs))]
+    table_bytes = (count + len(inputs)) * FIELDS * inputs.itemsize
+    packed = np.zeros(table_bytes + len(inputs) * count * dtype.itemsize, np.uint8)
+    table = np.ndarray((count + len(inputs), FIELDS), np.int64, packed)
+    table[: len(outputs)], table[count:] = outputs, inputs
+    np.ndarray((len(inputs), count), dtype, packed, table_bytes)[:, : len(outputs)] = weights
+    uploaded = cupy.asarray(packed)
 
-    bits = np.bitwise_or.reduce(table)
-    alignment = bits[DATA] | bits[COLUMN_SCALE] | (bits[STRIDE] | bits[COLUMNS]) * weights.itemsize
-    width = cuda_sources.pack_width(weights.dtype, alignment)
-    uploaded = cupy.asarray(np.frombuffer(table.tobytes() + padded.tobytes(), np.uint8))
-    kernel = load(*cuda_sources.mix_kernel(weights.dtype, output_count, width), uploaded.device.id)
+    bits = np.bitwise_or.reduce(table).tolist()
+    alignment = bits[DATA] | bits[COLUMN_SCALE] | (bits[STRIDE] | bits[COLUMNS]) * dtype.itemsize
+    width = cuda_sources.pack_width(dtype, alignment)
+    name = cuda_sources.mix_kernel(dtype, count, width, bits[COLUMN_SCALE] != 0)
     packs = columns // width
-    kernel(
-        (int(-(-rows * packs // THREADS)),),
+    load(*name, uploaded.device.id)(
+        (-(-rows * packs // THREADS),),
         (THREADS,),
-        (uploaded, uploaded[table.nbytes :], np.int32(input_count), rows, packs),
+        (uploaded, uploaded[table_bytes:], np.int32(len(inputs)), np.int64(packs)),
     )
 
 

@@ -1,5 +1,6 @@
 """Strided blocks of dense matrices, described as the table that both mixing kernels read."""
 
+import struct
 from collections.abc import Sequence
 from typing import NamedTuple, TypeAlias
 
@@ -11,7 +12,8 @@ from gpucode.compute.arrays import Array, address, real_parts
 Span: TypeAlias = tuple[int, int]
 
 # The table's columns, as in `Tile` of kernels/mix.cu. Sizes count real values.
-DATA, STRIDE, ROWS, COLUMNS, ROW_SCALE, COLUMN_SCALE = range(6)
+FIELDS = 6
+DATA, STRIDE, ROWS, COLUMNS, ROW_SCALE, COLUMN_SCALE = range(FIELDS)
 
 
 class Tiles(NamedTuple):
@@ -30,7 +32,7 @@ class Tiles(NamedTuple):
 
 def describe(groups: Sequence[Tiles]) -> NDArray[np.int64]:
     """One table row for each tile, in order."""
-    table = []
+    table: list[int] = []
     for matrix, rows, columns, row_scale, column_scale in groups:
         parts = real_parts(matrix.dtype)
         entry_bytes = matrix.itemsize
@@ -39,15 +41,15 @@ def describe(groups: Sequence[Tiles]) -> NDArray[np.int64]:
         row_scales = 0 if row_scale is None else address(row_scale)
         column_scales = 0 if column_scale is None else address(column_scale)
         columns = columns or [(0, matrix.shape[1])] * len(rows)
-        table += [
-            (
+        stride = row_bytes // real_bytes
+        for (top, bottom), (left, right) in zip(rows, columns, strict=True):
+            table += (
                 data + top * row_bytes + left * entry_bytes,
-                row_bytes // real_bytes,
+                stride,
                 bottom - top,
                 (right - left) * parts,
                 row_scales and row_scales + top * real_bytes,
                 column_scales and column_scales + left * entry_bytes,
             )
-            for (top, bottom), (left, right) in zip(rows, columns, strict=True)
-        ]
-    return np.array(table, dtype=np.int64).reshape(-1, 6)
+    # Quicker than NumPy's conversion of a list.
+    return np.frombuffer(struct.pack(f"{len(table)}q", *table), np.int64).reshape(-1, FIELDS)

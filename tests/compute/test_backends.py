@@ -17,9 +17,12 @@ def backend(device):
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
-@pytest.mark.parametrize(("outputs", "width"), [(1, 1), (3, 7), (4, 64), (12, 600), (19, 36)])
-def test_mix_scales_pads_and_leaves_the_rest_alone(backend, dtype, outputs, width):
-    random, height, count = np.random.default_rng(1), 9, 13
+@pytest.mark.parametrize(
+    ("count", "outputs", "width"),
+    [(13, 1, 1), (13, 3, 7), (1, 4, 64), (13, 12, 600), (13, 19, 36), (129, 2, 40), (300, 7, 40)],
+)
+def test_mix_scales_pads_and_leaves_the_rest_alone(backend, dtype, count, outputs, width):
+    random, height = np.random.default_rng(1), 9
     source = random_matrix((count * height, 2 * width), dtype)
     target = np.full((outputs * height, 2 * width), 7, dtype)
     real, parts = real_dtype(source.dtype), real_parts(source.dtype)
