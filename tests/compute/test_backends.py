@@ -19,9 +19,10 @@ def backend(device):
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize(
     ("count", "outputs", "width"),
-    [(13, 1, 1), (13, 3, 7), (1, 4, 64), (13, 12, 600), (13, 19, 36), (129, 2, 40), (300, 7, 40)],
+    [(13, 1, 1), (13, 3, 7), (1, 4, 4100), (13, 12, 600), (13, 19, 36), (129, 2, 9), (300, 7, 8)],
 )
-def test_mix_scales_pads_and_leaves_the_rest_alone(backend, dtype, count, outputs, width):
+@pytest.mark.parametrize("on_grid", [False, True])
+def test_mix_scales_pads_and_leaves_the_rest_alone(backend, dtype, count, outputs, width, on_grid):
     random, height = np.random.default_rng(1), 9
     source = random_matrix((count * height, 2 * width), dtype)
     target = np.full((outputs * height, 2 * width), 7, dtype)
@@ -29,14 +30,17 @@ def test_mix_scales_pads_and_leaves_the_rest_alone(backend, dtype, count, output
     row_in, row_out = (random.uniform(1, 2, len(m)).astype(real) for m in (source, target))
     column_in, column_out = random.uniform(1, 2, (2, 2 * width)).astype(real)
     source[3], row_in[3] = np.nan, 0
-    source[:, -1], column_in[-1] = np.inf, 0
+    if on_grid:
+        source[:, -1], column_in[-1] = np.inf, 0
+    else:
+        column_in[:] = column_out[:] = 1
     weights = random.standard_normal((outputs, count))
     inputs, results = (
         [(i * height, (i + 1) * height - i % 2) for i in range(tiles)] for tiles in (count, outputs)
     )
 
     def tiles(matrix, rows, row_scale, column_scale):
-        scales = map(backend.adopt, (row_scale, column_scale.repeat(parts)))
+        scales = map(backend.adopt, (row_scale, column_scale.repeat(parts))[: 1 + on_grid])
         return Tiles(backend.adopt(matrix), rows, [(width, 2 * width)] * len(rows), *scales)
 
     written = tiles(target.copy(), results, row_out, column_out)
