@@ -44,10 +44,12 @@ class Assembly:
         if done.results is None:
             return
         schedule, results = self._schedule, self._backend.adopt(done.results)
+        # A lead's blocks are adjacent, so those that came together go into place as one.
+        whole = len(done.subtasks) == 1 or done.subtasks[-1] < schedule.leads[member]
         top = 0
-        for subtask in done.subtasks:
+        for subtask in done.subtasks[:1] if whole else done.subtasks:
             bottom = top + self._left.height(schedule.left[member].factors[subtask])
-            result = results if len(done.subtasks) == 1 else results[top:bottom]
+            result = results if whole else results[top:bottom]
             if (block := schedule.blocks[member][subtask]) == CODED:
                 self._coded[member * schedule.subtasks + subtask] = result
             else:
@@ -83,7 +85,8 @@ class Assembly:
         with self._backend.active():
             for block, result in self._waiting.items():
                 a, b = divmod(block, self._schedule.column_blocks)
-                self._product[slice(*self._left.span(a)), slice(*self._right.span(b))] = result
+                top = self._left.bounds[a]
+                self._product[top : top + len(result), slice(*self._right.span(b))] = result
         self._backend.synchronize()  # Other streams may reuse the results' memory once it is freed.
         self._waiting.clear()
 
