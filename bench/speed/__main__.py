@@ -45,17 +45,10 @@ def transfer(settings: Settings) -> list[Row]:
     return on_ranks("transfer", 2, settings) if settings.on_gpu else []
 
 
-def contention(settings: Settings) -> list[Row]:
-    if CORES < 4:
-        print("Contention is left out: it needs 4 cores.")
-        return []
-    return on_ranks("contention", min(CORES, 11), settings)
-
-
 SUITES: dict[str, Callable[[Settings], Iterator[Row] | list[Row]]] = {
     "stragglers": delays.threads,
     "mpi-stragglers": mpi_stragglers,
-    "contention": contention,
+    "contention": lambda settings: on_ranks("contention", min(max(3, CORES), 11), settings),
     "kernels": kernels.suite,
     "products": products.headline,
     "sparse": products.sparse,

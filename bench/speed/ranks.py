@@ -24,6 +24,7 @@ from gpucode.runtime.transports.channel import HOST, Channel
 
 WORLD = MPI.COMM_WORLD
 WORKERS, IS_MASTER = WORLD.size - 1, WORLD.rank == 0
+_X_TAG = 1
 
 
 def _wait(request: MPI.Request, status: MPI.Status | None = None) -> None:
@@ -31,6 +32,13 @@ def _wait(request: MPI.Request, status: MPI.Status | None = None) -> None:
     backoff = Backoff()
     while not request.Test(status):
         rest(backoff.interval())
+
+
+def _receive(status: MPI.Status | None = None) -> Any:
+    backoff = Backoff()
+    while not (message := WORLD.improbe(tag=0, status=status)):
+        rest(backoff.interval())
+    return message.recv()
 
 
 def _with_cluster(settings: Settings, work: Callable[[gpucode.Cluster], Any]) -> Any:
@@ -169,32 +177,41 @@ def transfer(settings: Settings) -> Iterator[Row]:
 def _time_speculative(blocks: list[Any], x: Any) -> tuple[float, Any]:
     """Every worker holds all of A. Idle ones get the next block, or a copy of an unfinished one."""
     if not IS_MASTER:
-        while task := WORLD.recv(source=0):
+        latest_job = None
+        while task := _receive():
+            if task[0] != latest_job:
+                latest_job = task[0]
+                _wait(WORLD.Irecv(x, 0, _X_TAG))
             WORLD.send((task, blocks[task[1]] @ x), 0)
         return 0.0, None
-    idle, times, status = list(range(1, WORLD.size)), [], MPI.Status()
+    idle, times, sends, status = list(range(1, WORLD.size)), [], [], MPI.Status()
     for job in range(6):
         began, order, results = time.perf_counter(), [*range(len(blocks))] * 3, {}
+        without_x = set(range(1, WORLD.size))
         while len(results) < len(blocks):
             while idle and (order := [block for block in order if block not in results]):
-                WORLD.send((job, order.pop(0)), idle.pop())
-            (finished_job, block), result = WORLD.recv(status=status)
+                WORLD.send((job, order.pop(0)), rank := idle.pop())
+                if rank in without_x:
+                    without_x.remove(rank)
+                    sends.append(WORLD.Isend(x, rank, _X_TAG))
+            (finished_job, block), result = _receive(status)
             idle.append(status.source)
             if finished_job == job:
                 results[block] = result
         product = np.concatenate([results[block] for block in range(len(blocks))])
         times.append(time.perf_counter() - began)
     for _ in range(WORKERS - len(idle)):
-        WORLD.recv()
+        _receive()
+    MPI.Request.Waitall(sends)
     for rank in range(1, WORLD.size):
         WORLD.send(None, rank)
     return float(np.median(times[1:])), product
 
 
 def contention(settings: Settings) -> Iterator[Row]:
-    """Each rank has a core, and four busy processes share that of one worker."""
+    """Each worker has a core, and four busy processes share that of one. The master floats."""
     cpu, cores = Settings("cpu", settings.quick), sorted(os.sched_getaffinity(0))
-    os.sched_setaffinity(0, {cores[WORLD.rank]})
+    os.sched_setaffinity(0, cores[1:] if IS_MASTER else {cores[WORLD.rank - 1]})
     rows = settings.size(1200)
     A, x = cpu.random(WORKERS * rows, 4000), cpu.random(4000, 256)
     busy = [
