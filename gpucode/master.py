@@ -118,8 +118,8 @@ class Master:
                 home.synchronize()
             product = Product(placement, transposed, options, report).run(stopwatch)
         if left.is_sparse and is_sparse(right) and not is_sparse(product):
-            with self.pool.backend.active():
-                return self.pool.backend.sparse.csr_matrix(product)
+            with (home := backend_holding(product)).active():
+                return home.sparse.csr_matrix(product)
         return product
 
 

@@ -17,6 +17,8 @@ from gpucode.runtime.schedule import CODED, Schedule
 
 _ENTRIES_AT_A_TIME = 1 << 23
 """Bounds the memory that checks and repairs take."""
+_MOST_BYTES_VIA_HOST = 1 << 20
+"""The blocks of a smaller product cost more to put on a GPU one by one than all at once."""
 
 
 class Assembly:
@@ -33,17 +35,21 @@ class Assembly:
         self.target: Target | None = None
         self._waiting: dict[int, Matrix] = {}
         self._coded: dict[int, Array] = {}
+        self._home = backend  # Where the blocks are gathered.
         if not self.is_sparse:
             shape, dtype = (left.bounds[-1], right.bounds[-1]), left.source.dtype
-            backend.require(shape[0] * shape[1] * dtype.itemsize, f"a product of shape {shape}")
-            self._product = backend.empty(shape, dtype)
+            nbytes = shape[0] * shape[1] * dtype.itemsize
+            backend.require(nbytes, f"a product of shape {shape}")
+            if not shared and nbytes <= _MOST_BYTES_VIA_HOST:
+                self._home = CPU
+            self._product = self._home.empty(shape, dtype)
             if shared:
                 self.target = Target(self._product, left.bounds, right.bounds)
 
     def add(self, member: int, done: Done) -> None:
         if done.results is None:
             return
-        schedule, results = self._schedule, self._backend.adopt(done.results)
+        schedule, results = self._schedule, self._home.adopt(done.results)
         # A lead's blocks are adjacent, so those that came together go into place as one.
         whole = len(done.subtasks) == 1 or done.subtasks[-1] < schedule.leads[member]
         top = 0
@@ -60,11 +66,11 @@ class Assembly:
 
     def recompute(self, block: int) -> None:
         a, b = divmod(block, self._schedule.column_blocks)
-        self._waiting[block] = self._backend.multiply(
-            self._left.block(a), self._right.block(b), keep_sparse=self.is_sparse
-        )
+        factors = self._left.block(a), self._right.block(b)
+        result = self._backend.multiply(*factors, keep_sparse=self.is_sparse)
+        self._waiting[block] = self._home.adopt(result)
 
-    def collect(self, *, leads_are_complete: bool) -> Matrix:
+    def collect(self, *, leads_are_complete: bool, to_decode: bool) -> Matrix:
         """The product, in which only the blocks that are still to be decoded are undefined."""
         if self.is_sparse:
             blocks = [self._waiting[a] for a, rows in enumerate(self._left.heights) if rows]
@@ -77,17 +83,19 @@ class Assembly:
                 self._product = self._product.copy()
             self._backend.synchronize()
         self._place_waiting()
+        if to_decode:
+            self._product = self._backend.adopt(self._product)
         return self._product
 
     def _place_waiting(self) -> None:
         if not self._waiting:
             return
-        with self._backend.active():
+        with self._home.active():
             for block, result in self._waiting.items():
                 a, b = divmod(block, self._schedule.column_blocks)
                 top = self._left.bounds[a]
                 self._product[top : top + len(result), slice(*self._right.span(b))] = result
-        self._backend.synchronize()  # Other streams may reuse the results' memory once it is freed.
+        self._home.synchronize()  # Other streams may reuse the results' memory once it is freed.
         self._waiting.clear()
 
     def decode(self, solution: Solution) -> None:
@@ -109,7 +117,8 @@ class Assembly:
         member, subtask = divmod(row, self._schedule.subtasks)
         a = self._schedule.left[member].factors[subtask]
         b = self._schedule.right[member].factors[subtask]
-        result, row_scale, column_scale = self._coded[row], None, None
+        result = self._coded[row] = self._backend.adopt(self._coded[row])
+        row_scale = column_scale = None
         if a >= 0:
             row_scale = self._left.scales[self._left.bounds[a] :]
         if b >= 0 and self._column_scales is not None:

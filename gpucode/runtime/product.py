@@ -34,6 +34,8 @@ SMALL_RIGHT_BYTES = 1 << 20
 """Up to here the right operand travels with the order to run."""
 _HOLD_BACK_RESIDENT, _HOLD_BACK_ONE_OFF = 1e-3, 20e-3
 """Seconds. A one-off product has to encode first, so it needs a later peer to make that pay."""
+_LEAD_REPORT_SECONDS = 0.5e-3
+"""A GPU ends small subtasks faster than the master could take in a message for each."""
 _SLOWEST_RATES = (1e9, 5e10)
 """Multiply-adds a second that even a slow CPU, and a slow GPU, manage."""
 
@@ -116,7 +118,9 @@ class Product:
         self._learn_from(referee)
 
         stopwatch.switch("decode")
-        product = assembly.collect(leads_are_complete=referee.leads_are_complete)
+        product = assembly.collect(
+            leads_are_complete=referee.leads_are_complete, to_decode=bool(solutions)
+        )
         for solution in solutions:
             assembly.decode(solution)
             report.decoded += len(solution.missing)
@@ -239,6 +243,7 @@ class Product:
             self._assembly.target if is_lead else None,
             self._assembly.is_sparse,
             placement.is_exact,
+            _LEAD_REPORT_SECONDS if is_lead else 0.0,
         )
         self._pool.instruct(worker, run)
 

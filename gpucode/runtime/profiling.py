@@ -1,6 +1,6 @@
 """NVTX ranges, in the domain "gpucode", and the stopwatch behind a report's phases."""
 
-from collections.abc import Iterable
+from collections.abc import Sequence
 from contextlib import AbstractContextManager
 from time import perf_counter
 
@@ -16,23 +16,26 @@ def phase(name: str) -> AbstractContextManager[object]:
     return nvtx.annotate(name, _PHASE_COLOUR, _DOMAIN)
 
 
-def subtask_ranges(worker_name: str, subtasks: Iterable[int]) -> "SubtaskRanges | None":
+def subtask_ranges(worker_name: str, subtasks: Sequence[int]) -> "SubtaskRanges | None":
     return SubtaskRanges(worker_name, subtasks) if _IS_PROFILED else None
 
 
 class SubtaskRanges:
     """One range after another for a batch of subtasks, with the subtask's number as payload."""
 
-    def __init__(self, worker_name: str, subtasks: Iterable[int]) -> None:
+    def __init__(self, worker_name: str, subtasks: Sequence[int]) -> None:
         self._name = worker_name
-        self._subtasks = iter(subtasks)
+        self._subtasks = subtasks
         self._open: object | None = None
-        self.advance(1)
+        self._finished = -1
+        self.advance_to(0)
 
-    def advance(self, finished: int) -> None:
-        for _ in range(finished):
+    def advance_to(self, finished: int) -> None:
+        while self._finished < finished:
+            self._finished += 1
             self.close()
-            if (subtask := next(self._subtasks, None)) is not None:
+            if self._finished < len(self._subtasks):
+                subtask = self._subtasks[self._finished]
                 self._open = nvtx.start_range(self._name, _SUBTASK_COLOUR, _DOMAIN, payload=subtask)
 
     def close(self) -> None:

@@ -53,7 +53,8 @@ class _Started:
     subtasks: tuple[int, ...]
     row_bounds: list[int]
     batch: Batch
-    began: float
+    since: float
+    """When it began, or last reported."""
     ranges: profiling.SubtaskRanges | None
     reported: int = 0
     report_at: float | None = None
@@ -246,19 +247,21 @@ class Worker:
             run, first, last = started.run, started.reported, started.batch.finished()
             if last == first:
                 return
+            now, is_whole = perf_counter(), last == len(started.subtasks)
             if run.slowdown != 1:
                 if started.report_at is None:
-                    elapsed = perf_counter() - started.began
-                    started.report_at = started.began + run.slowdown * elapsed
-                if perf_counter() < started.report_at:
+                    started.report_at = started.since + run.slowdown * (now - started.since)
+                if now < started.report_at:
                     return
+            if started.ranges:
+                started.ranges.advance_to(last)
+            if not is_whole and now < started.since + run.report_every:
+                return
             results = None if run.target else started.batch.result
             if results is not None and last - first < len(started.subtasks):
                 results = results[started.row_bounds[first] : started.row_bounds[last]]
-            if started.ranges:
-                started.ranges.advance(last - first)
-            started.reported = last
+            started.reported, started.since = last, now
             self._send(Done(run.job, started.subtasks[first:last], results))
-            if last < len(started.subtasks):
+            if not is_whole:
                 return
             self._running.popleft()
