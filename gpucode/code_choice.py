@@ -58,7 +58,8 @@ def choose(workers: int, workload: Workload, *, exact: bool) -> Code:
     else:
         u = work >> (18 if workload.width == 1 else 28)
     if grid:
-        u = min(u, workload.width // (1024 if workload.on_gpu else 512))
+        # BLAS packs the left block anew for each column block, which costs 8% at 600 columns.
+        u = min(u, workload.width // (1024 if workload.on_gpu else 768))
     else:
         u = min(u, workload.rows // workers // min(workload.width, 128))
     return sized(workers, max(1, min(u, _MOST_BLOCKS_PER_WORKER)), grid=grid, exact=exact)

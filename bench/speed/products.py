@@ -83,6 +83,10 @@ def wide(settings: Settings) -> Iterator[Row]:
     ]:
         A, x = random(*shape, dtype=dtype), random(shape[1], *width, dtype=dtype)
         yield resident(settings, f"{case}, {shape}", A, x)
+    graph = power_law_graph(settings, n * n // 12)
+    for width in (4, 32):
+        case = f"sparse, {width} columns, {graph.nnz:.0e} non-zeros"
+        yield resident(settings, case, graph, random(graph.shape[1], width))
     n = n // 2 if settings.on_gpu else n // 3
     for case, (m, k, w), dtype in [
         ("odd", (n, n, n), "f8"),

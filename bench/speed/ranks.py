@@ -123,13 +123,16 @@ def products(settings: Settings) -> Iterator[Row]:
                 else partial(cluster.operator(A).dot, x)
             )
             check(call(), A @ x)
-            return cpu.medians(call, seconds=1)[0]
+            return cpu.medians(call, seconds=0.3)[0]
 
         scatter()
-        with threadpool_limits(1):
-            theirs, result = _median_on_all(by_hand, repeats)
-        ours = _with_cluster(cpu, through_gpucode)
+        rounds = []
+        for _ in range(5):  # In turns, so that a drifting machine hits both alike.
+            with threadpool_limits(1):
+                theirs, result = _median_on_all(by_hand, repeats)
+            rounds.append((_with_cluster(cpu, through_gpucode), theirs))
         if IS_MASTER:
+            ours, theirs = np.median(rounds, axis=0).tolist()
             check(result, A @ x)
             yield Row(
                 f"{case}, {size}², {WORKERS} workers", ours, theirs, "by hand in mpi4py", 1.15

@@ -19,7 +19,7 @@ _CSR_VECTORS = 16
 """With more, neighbouring threads that each take a vector read them faster."""
 _TICKET_BYTES = 1 << 15
 _CSR_TICKET_ITEMS = 2048
-_BLOCKS_PER_MULTIPROCESSOR = 6
+_BLOCKS_PER_MULTIPROCESSOR = 4
 _ORDER_AND_OPERANDS = struct.Struct("11q")
 
 
