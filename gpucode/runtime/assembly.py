@@ -138,6 +138,9 @@ class Assembly:
     def repair(self, solution: Solution, accuracy: Accuracy) -> int:
         """Recompute the decoded entries that cannot be trusted, and count them."""
         left, right = self._left, self._right
+        worst = solution.amplification.max(), left.source.worst_norms, right.source.norms
+        if not accuracy.rows_to_inspect(*worst).size:
+            return 0
         suspects: dict[int, list[tuple[NDArray[np.intp], NDArray[np.float64]]]] = {}
         for block, amplification in zip(solution.missing, solution.amplification, strict=True):
             a, b = divmod(int(block), self._schedule.column_blocks)

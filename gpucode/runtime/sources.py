@@ -55,6 +55,11 @@ class Source(ABC):
         return self.shape[1]
 
     @cached_property
+    def worst_norms(self) -> Norms:
+        """Of one row that is at least as hard to decode as any."""
+        return Norms(*(values.max(keepdims=True) for values in self.norms))
+
+    @cached_property
     def scales(self) -> NDArray:
         return self.norms.scales(self.dtype)
 
