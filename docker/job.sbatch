@@ -8,8 +8,5 @@
 #SBATCH --no-kill
 set -euo pipefail
 
-# Open MPI starts its daemons with srun, which must outlive a node too.
-export SLURM_NO_KILL=1
-
 # Not srun itself: Open MPI's fault tolerance needs its own mpiexec.
 exec gpucode run -n "$SLURM_NTASKS" -- "$@"

@@ -3,7 +3,10 @@
 import os
 
 SUPERVISED = "GPUCODE_SUPERVISED"
-"""Set by `gpucode run -n`, which ends the other ranks once the master has exited."""
+"""Set by `gpucode run -n`, which ends the other ranks once the master has exited.
+
+Its value is the folder of `daemon_shield`.
+"""
 
 _RANK_OWNER = "GPUCODE_RANK_PID"
 _SIZES = ("OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "SLURM_STEP_NUM_TASKS")

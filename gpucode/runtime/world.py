@@ -6,12 +6,15 @@ import os
 import signal
 import sys
 import traceback
+from contextlib import suppress
 from functools import cache
 from typing import TYPE_CHECKING, NoReturn
 
 from gpucode.errors import GpucodeError
+from gpucode.runtime.daemon_shield import raise_shield
 from gpucode.runtime.launch_environment import SUPERVISED, claim_rank, launched_ranks
 from gpucode.runtime.pool import log
+from gpucode.runtime.transports.base import Backoff, rest
 from gpucode.runtime.transports.local import end_threads
 
 if TYPE_CHECKING:
@@ -44,21 +47,42 @@ def _join() -> "Ranks":
             "with srun, choose the matching --mpi= plugin"
         )
     claim_rank()
+    if SUPERVISED in os.environ:
+        _connect_to_master()
     if world.rank:
         _serve_and_exit()
+    if SUPERVISED in os.environ:
+        raise_shield(os.environ[SUPERVISED])
     ranks = Ranks(world)
     atexit.register(_end_as_master, ranks, ours_to_end, os.getpid())
     return ranks
 
 
+def _connect_to_master() -> None:
+    """A first message asks the receiver's daemon for an address, and hangs if that host is lost."""
+    from mpi4py import MPI
+
+    world = MPI.COMM_WORLD
+    with suppress(MPI.Exception):  # A death shows again at the next message.
+        if world.rank:
+            world.Recv(bytearray(), 0)
+        else:
+            MPI.Request.Waitall([world.Issend(b"", rank) for rank in range(1, world.size)])
+
+
 def _serve_and_exit() -> NoReturn:
     from mpi4py import MPI
 
+    from gpucode.runtime.transports.channel import DATA_TAG
     from gpucode.runtime.transports.serving import serve
 
     # Never by SystemExit: the script's own handlers and `finally` blocks belong to the master.
     supervised, status = SUPERVISED in os.environ, 1
     try:
+        # `serve` first listens to all ranks, which fails once any of them has died.
+        backoff = Backoff()
+        while not MPI.COMM_WORLD.Iprobe(0, DATA_TAG):
+            rest(backoff.interval())
         serve(MPI.COMM_WORLD)
         status = 0
     except (MPI.Exception, KeyboardInterrupt):
