@@ -31,9 +31,11 @@ def launch(seed: int, workers: int, hosts: bool) -> Counter[str]:
     with ExitStack() as stack:
         network = stack.enter_context(Network(tag, workers)) if hosts else None
         command = [sys.executable, "-m", "gpucode", "run", "-n", str(workers + 1)]
+        script = [str(Path(__file__).with_name("chaos_job.py")), str(seed), str(seconds)]
         if network:
-            command = network.from_master(command)
-        command += [str(Path(__file__).with_name("chaos_job.py")), str(seed), str(seconds)]
+            command = network.from_master([*command, "--host", ",".join(network.hosts), *script])
+        else:
+            command += script
         pipes = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
         job = stack.enter_context(subprocess.Popen(command, text=True, **pipes))
         watchdog = threading.Timer(HANG_SECONDS, job.terminate)
@@ -84,16 +86,18 @@ def launch(seed: int, workers: int, hosts: bool) -> Counter[str]:
     return counts
 
 
-def end_leftovers(started: set[psutil.Process]) -> int:
-    def is_left(process: psutil.Process) -> bool:
-        with suppress(psutil.NoSuchProcess):
-            return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
-        return False
+def is_running(process: psutil.Process) -> bool:
+    with suppress(psutil.NoSuchProcess):
+        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+    return False
 
+
+def end_leftovers(started: set[psutil.Process]) -> int:
     deadline = time.monotonic() + LEFTOVER_SECONDS
-    while (left := list(filter(is_left, started))) and time.monotonic() < deadline:
+    while (left := list(filter(is_running, started))) and time.monotonic() < deadline:
         time.sleep(0.1)
     for process in left:
+        print("left over:", process, flush=True)
         process.kill()
     return len(left)
 

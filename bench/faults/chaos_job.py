@@ -1,8 +1,12 @@
-"""The job that chaos.py launches: all kinds of product, each checked. Takes seed and seconds."""
+"""All kinds of product, each checked. Takes a seed and seconds.
+
+A third argument names a file: once that appears, the job ends with the status that it holds.
+"""
 
 import json
 import sys
 import time
+from pathlib import Path
 
 import numpy as np
 import scipy.sparse
@@ -10,6 +14,7 @@ import scipy.sparse
 import gpucode
 
 random, seconds = np.random.default_rng(int(sys.argv[1])), float(sys.argv[2])
+stop = Path(sys.argv[3]) if len(sys.argv) > 3 else None
 A, B = random.standard_normal((1200, 900)), random.standard_normal((900, 300))
 S = scipy.sparse.csr_array(A * (A > 2))
 expected = {id(matrix): (matrix @ B, 1e-10 * (abs(matrix) @ abs(B))) for matrix in (A, S)}
@@ -24,13 +29,16 @@ def check(result, matrix, columns=slice(None)):
 with gpucode.Cluster() as cluster:
     print(json.dumps([worker for worker in cluster.workers if worker.pid]), flush=True)
     end = time.monotonic() + seconds
-    while time.monotonic() < end:
+    while time.monotonic() < end and not (stop and stop.exists()):
         matrix = A if random.random() < 0.7 else S
         with cluster.operator(matrix) as operator:
             for column in range(20):
                 check(operator @ B[:, column], matrix, column)
             check(operator @ B, matrix)
         check(cluster.matmul(matrix, B), matrix)
+    print(json.dumps([worker.pid for worker in cluster.workers if worker.alive]))
     print(
         json.dumps([cluster.history.products, cluster.history.decoded, cluster.history.recomputed])
     )
+if stop:
+    sys.exit(int(stop.read_text()))

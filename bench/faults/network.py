@@ -1,8 +1,16 @@
 """Several hosts on one machine: network namespaces on a bridge, cut off from every real network."""
 
+import os
+import shlex
+import signal
 import subprocess
+from contextlib import suppress
 from pathlib import Path
 from typing import Self
+
+import psutil
+
+_SSH = Path(__file__).resolve().parent / "bin" / "ssh"
 
 
 class Network:
@@ -10,6 +18,7 @@ class Network:
 
     def __init__(self, name: str, workers: int) -> None:
         self.hosts = [f"gpucode-{name}-{index}" for index in range(workers + 1)]
+        self.addresses = [f"192.0.2.{index + 1}" for index in range(workers + 1)]
 
     def __enter__(self) -> Self:
         hub = self.hosts[0]
@@ -22,7 +31,8 @@ class Network:
                     pair = ("type", "veth", "peer", "name", "eth0", "netns", host)
                     _run("ip", "-n", hub, "link", "add", f"to{index}", *pair)
                     _run("ip", "-n", hub, "link", "set", f"to{index}", "master", "eth0", "up")
-                _run("ip", "-n", host, "address", "add", f"192.0.2.{index + 1}/24", "dev", "eth0")
+                address = f"{self.addresses[index]}/24"
+                _run("ip", "-n", host, "address", "add", address, "dev", "eth0")
                 for link in ("lo", "eth0"):
                     _run("ip", "-n", host, "link", "set", link, "up")
         except BaseException:
@@ -31,23 +41,30 @@ class Network:
         return self
 
     def __exit__(self, *exception: object) -> None:
-        for host in self.hosts:
+        for index, host in enumerate(self.hosts):
+            self.signal_all(index, signal.SIGKILL)
             subprocess.run(["ip", "netns", "delete", host], check=False)
 
-    def from_master(self, gpucode_run: list[str]) -> list[str]:
-        """`gpucode run -n ...`, started on host 0, with one rank on each host."""
-        agent = Path(__file__).with_name("enter_host.sh").resolve()
-        words = [
-            "--prtemca",
-            "plm_ssh_agent",
-            str(agent),
-            "--prtemca",
-            "plm_ssh_no_tree_spawn",
-            "1",
-        ]
-        hosts = ",".join(["localhost", *self.hosts[1:]])
-        options = ["--host", hosts, *(f"--mpi-option={word}" for word in words)]
-        return ["ip", "netns", "exec", self.hosts[0], *gpucode_run, *options]
+    def on_host(self, host: int, command: list[str]) -> list[str]:
+        return [str(_SSH), self.hosts[host], "exec", shlex.join(command)]
+
+    def processes(self, host: int) -> list[psutil.Process]:
+        listing = subprocess.run(["ip", "netns", "pids", self.hosts[host]], capture_output=True)
+        found = []
+        for pid in listing.stdout.split():
+            with suppress(psutil.NoSuchProcess):
+                found.append(psutil.Process(int(pid)))
+        return found
+
+    def signal_all(self, host: int, number: signal.Signals) -> None:
+        for process in self.processes(host):
+            with suppress(psutil.NoSuchProcess):
+                process.send_signal(number)
+
+    def from_master(self, command: list[str]) -> list[str]:
+        """`command` on host 0, with an ssh that reaches the others."""
+        path = f"PATH={_SSH.parent}{os.pathsep}{os.environ['PATH']}"
+        return self.on_host(0, ["env", path, *command])
 
     def slow(self, worker: int) -> None:
         shaping = ("root", "tbf", "rate", "2mbit", "burst", "16kb", "latency", "200ms")
