@@ -1,7 +1,7 @@
 """Cutting a sequence of modules into consecutive segments."""
 
 from collections.abc import Sequence
-from itertools import pairwise
+from itertools import accumulate, pairwise
 
 import numpy as np
 
@@ -22,20 +22,24 @@ def greedy_segments(problem: Problem) -> Parts:
 def optimal_segments(problem: Problem, order: Sequence[int]) -> Parts:
     """The best partition into runs of a topological order, and so the optimum of a pipeline.
 
-    Ties go to the fewest runs, then to the longest runs first.
+    Ties go to the fewest runs, then to the most even states, then to the longest runs first.
     """
     position = {v: j for j, v in enumerate(order)}
     # cost[k]: the best cut of order[:k], plus the edges from there into the open run order[k:].
     cost = np.zeros(len(order) + 1, problem.cost_dtype)
-    starts, first, state = [], 0, 0
+    # squares[k]: the sum of the squared states of that cut's runs.
+    starts, squares, first = [], [0], 0
+    total = list(accumulate((problem.states[v] for v in order), initial=0))
     for j, v in enumerate(order):
-        state += problem.states[v]
-        while state > problem.cap:
-            state -= problem.states[order[first]]
+        while total[j + 1] - total[first] > problem.cap:
             first += 1
         for u, weight in problem.before[v].items():
             cost[max(first, position[u] + 1) : j + 1] += weight * (len(order) + 1)
-        starts.append(j - int(cost[first : j + 1][::-1].argmin()))
+        window = cost[first : j + 1]
+        ties = (first + np.flatnonzero(window == window.min())).tolist()
+        offers = {k: squares[k] + (total[j + 1] - total[k]) ** 2 for k in reversed(ties)}
+        starts.append(min(offers, key=offers.__getitem__))
+        squares.append(offers[starts[j]])
         # Edges are scaled up so that counting the runs can only break ties.
         cost[j + 1] = cost[starts[j]] + 1
 
