@@ -171,7 +171,7 @@ def compare(name, count):
     with stream.Executor(graph, budget, "gpu") as executor:
 
         def run(count):
-            return sum(map(len, executor.stream([ordinary] * (count // CHUNK))))
+            return sum(map(len, executor.stream([ordinary] * math.ceil(count / CHUNK))))
 
         first, ours = rate(run, executor.plan.batch), rate(run, count)
         moved, predicted = executor.bytes_moved, executor.plan.bytes_moved(count)

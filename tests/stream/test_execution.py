@@ -7,6 +7,7 @@ import scipy.sparse
 from stream.graphs import chain, with_capacities
 
 from gpucode import Cluster, GpucodeError, stragglers, stream
+from gpucode.stream.execution.plan import SIDES
 
 KIB = 2**10
 
@@ -34,6 +35,11 @@ def random_items(count, width):
     return np.random.default_rng(1).standard_normal((count, width))
 
 
+@pytest.fixture(params=[1, 2])
+def sides(request, monkeypatch):
+    monkeypatch.setitem(SIDES, "gpu", (request.param,))
+
+
 @pytest.mark.parametrize("count", [0, 1, 63, 64, 256, 1000])
 @pytest.mark.parametrize(("dtype", "tolerance"), [(np.float64, 1e-12), (np.float32, 1e-4)])
 def test_a_chain_larger_than_the_cache(device, count, dtype, tolerance):
@@ -51,7 +57,7 @@ def test_a_chain_larger_than_the_cache(device, count, dtype, tolerance):
 
 
 @pytest.mark.parametrize("seed", range(10))
-def test_random_dags(device, seed):
+def test_random_dags(device, sides, seed):
     random, rng, graph = Random(seed), np.random.default_rng(seed), stream.Graph()
     items = random_items(300, 24)
     expected = {graph.add("input", lambda x: x): items}
@@ -279,6 +285,31 @@ def test_a_functions_result_is_freed_before_the_next_function_runs():
     assert in_use[1] <= in_use[0]
 
 
+@pytest.mark.gpu
+def test_nothing_is_pinned_after_the_first_batch(monkeypatch):
+    from gpucode.stream.execution import pinned
+
+    modules, items = layers([32] * 9), random_items(400, 32)
+    with stream.Executor(chain(*modules), 48 * KIB, "gpu", tile=8, batch=32) as executor:
+        executor.run(items[:32])
+        monkeypatch.delattr(pinned, "pinned_bytes")
+        np.testing.assert_allclose(executor.run(items), sequentially(modules, items))
+
+
+def test_large_batches_from_a_reused_buffer(device):
+    items = random_items(5000, 512)
+
+    def overwritten():
+        reused = np.empty((2500, 512))
+        for half in np.split(items, 2):
+            reused[:] = half
+            yield reused
+            reused[:] = np.nan
+
+    with stream.Executor(chain(np.negative), 2**26, device, tile=1024) as executor:
+        assert np.array_equal(executor.run(overwritten()), -items)
+
+
 def test_a_matrix_cannot_change_the_rate():
     graph = stream.Graph()
     graph.connect(graph.add("a", np.eye(2)), graph.add("b", np.abs), produce=2)
@@ -294,7 +325,7 @@ def test_a_budget_with_no_room_for_items_is_refused():
 
 @pytest.mark.gpu
 @pytest.mark.parametrize(("tile", "batch"), [(None, None), (512, 512), (256, 2048)])
-def test_overlapped_transfers_never_race_and_keep_to_the_budget(tile, batch):
+def test_overlapped_transfers_never_race_and_keep_to_the_budget(sides, tile, batch):
     import cupy
 
     modules = layers([1024, 2048, 512, 2048, 1024, 1024, 256, 2048, 2048, 1024] * 2, np.float32)

@@ -2,11 +2,11 @@
 
 from collections import defaultdict, deque
 from collections.abc import Callable, Iterator
-from concurrent.futures import Future
 from itertools import islice, zip_longest
 
 import numpy as np
 
+from gpucode.stream.execution.copier import Copy
 from gpucode.stream.execution.engine import Engine
 from gpucode.stream.execution.plan import Plan
 from gpucode.stream.execution.stages import Link, Stage, Step
@@ -32,7 +32,7 @@ class Driver:
             s.inputs[0]: self._tiles(s, feeds[s.name]) for s in steps if s.name in feeds
         }
         self._waiting: defaultdict[Link, deque[np.ndarray]] = defaultdict(deque)
-        self._results: deque[tuple[Future[None], Result]] = deque()
+        self._results: deque[tuple[Copy, Result]] = deque()
         self._leftover = 0
 
     def __iter__(self) -> Iterator[Result]:
@@ -69,7 +69,7 @@ class Driver:
         """The results that have arrived, and enough others to leave at most `leave` under way."""
         while self._results and (len(self._results) > leave or self._results[0][0].done()):
             delivery, result = self._results.popleft()
-            delivery.result()
+            delivery.wait()
             yield result
 
     def _arrivals(self) -> Iterator[None]:
@@ -87,15 +87,21 @@ class Driver:
     def _tiles(self, source: Step, batches: Iterator[np.ndarray]) -> Iterator[np.ndarray]:
         """Copy batches of any length into tiles, so that the caller may reuse their memory."""
         size, filled = self._plan.tile, 0
+        copies: deque[tuple[Copy, np.ndarray | None]] = deque()
         for batch in batches:
             shape, dtype = (size, *batch.shape[1:]), source.module.input_dtype(batch)
             while len(batch):
                 if not filled:
                     tile = self._engine.input_tile(source.inputs[0], shape, dtype)
                 taken, batch = batch[: size - filled], batch[size - filled :]
-                self._engine.copy(tile[filled : filled + len(taken)], taken)
+                copy = self._engine.copy(tile[filled : filled + len(taken)], taken)
                 filled = (filled + len(taken)) % size
-                if not filled:
-                    yield tile
+                copies.append((copy, None if filled else tile))
+                # Every copy from a batch ends before the caller is asked for the next.
+                while len(copies) > (self._engine.read_ahead if len(batch) else 0):
+                    copy, full = copies.popleft()
+                    copy.wait()
+                    if full is not None:
+                        yield full
         if filled:
             yield tile[:filled]

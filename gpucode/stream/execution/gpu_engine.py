@@ -4,73 +4,64 @@ Three CUDA streams upload, compute and download. Events alone keep them in order
 runs ahead and never waits for a stage to end.
 """
 
-import os
-from concurrent.futures import Future, ThreadPoolExecutor, wait
 from functools import partial
 
 import cupy
 import numpy as np
 
+from gpucode.stream.execution.copier import Copier, Copy
 from gpucode.stream.execution.engine import Engine
 from gpucode.stream.execution.pinned import BufferPool, new_event, pinned_bytes
 from gpucode.stream.execution.plan import Plan
 from gpucode.stream.execution.stages import Link, Stage, Step
 
-# One core copies several times slower than the bus does.
-COPY_THREADS = min(8, os.cpu_count() or 1)
-LEAST_BYTES_PER_THREAD = 2**20
 # Pinned input, and pinned output, that may queue up so that the host's copies can lag behind.
 QUEUE_BYTES = 2**30
 
 
 class GpuEngine(Engine):
+    read_ahead = 1
+
     def __init__(self, plan: Plan) -> None:
         self._layout = plan.layout
         self._device = cupy.cuda.Device()
         self._arena = cupy.cuda.MemoryPointer(cupy.cuda.Memory(plan.layout.size), 0)
         self._streams = [cupy.cuda.Stream(non_blocking=True) for _ in range(3)]
         self._up, self._compute, self._down = self._streams
-        self._copiers = ThreadPoolExecutor(COPY_THREADS, "gpucode-stream-copy")
-        self._couriers = ThreadPoolExecutor(COPY_THREADS, "gpucode-stream-deliver")
-        self._deliveries: list[Future[None]] = []
+        # Apart, since results wait for the GPU on their threads and would hold up the input.
+        self._copier, self._courier = Copier("gpucode-stream-in"), Copier("gpucode-stream-out")
         self._buffers = BufferPool()
         steps = [step for stage in plan.stages for step in stage.steps]
         self._host_weights = {s: [self._pinned(w) for w in s.module.weights] for s in steps}
         self._weights: dict[Step, list[cupy.ndarray]] = {}
         self._loaded = {step: new_event() for step in steps}
         self._fired = {step: new_event() for step in steps}
-        self._computed = [new_event(), new_event()]
-        self._downloaded = [new_event(), new_event()]
+        self._inbox_free = [new_event() for _ in self._layout.slots]
+        self._outbox_free = [new_event() for _ in self._layout.slots]
         self._side = 0
 
-        links = (link for step in steps for link in step.inputs + step.outputs)
-        widest = max(self._layout.room(link) for link in links if None in (link.tail, link.head))
+        inputs = [link for step in steps for link in step.inputs if link.tail is None]
+        outputs = [link for step in steps for link in step.outputs if link.head is None]
+        widest = max(sum(map(self._layout.room, links)) for links in (inputs, outputs))
         self.depth = max(3, min(plan.batch // plan.tile, QUEUE_BYTES // widest))
 
     def input_tile(self, link: Link, shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
         with self._device:
-            buffer = self._buffers.take("input", self._layout.room(link), spare=self.depth)
+            buffer = self._buffers.take(link, self._layout.room(link), self.depth)
         buffer.copied.synchronize()
         return buffer.view(shape, dtype)
 
-    def copy(self, destination: np.ndarray, source: np.ndarray) -> None:
-        parts = min(COPY_THREADS, destination.nbytes // LEAST_BYTES_PER_THREAD)
-        if parts < 2:
-            np.copyto(destination, source)
-            return
-        pieces = np.array_split(destination, parts), np.array_split(source, parts)
-        list(self._copiers.map(np.copyto, *pieces))
+    def copy(self, destination: np.ndarray, source: np.ndarray) -> Copy:
+        return self._copier.start(destination, source)
 
     def run(self, stage: Stage, tiles: dict[Link, np.ndarray]) -> dict[Link, np.ndarray]:
-        side = self._side = 1 - self._side
+        side = self._side = (self._side + 1) % len(self._layout.slots)
         slots = self._layout.slots[side][stage]
         with self._device:
             # Functions may use arrays that the caller's own stream is still writing.
             self._compute.wait_event(cupy.cuda.get_current_stream().record())
         with self._device, self._compute:
-            # This side's boxes were last used two tiles ago.
-            self._up.wait_event(self._computed[side])
-            self._compute.wait_event(self._downloaded[side])
+            self._up.wait_event(self._inbox_free[side])
             values = {link: self._upload_tile(tile, slots[link]) for link, tile in tiles.items()}
             # The last step, since an interrupt may have cut a load short.
             fresh = stage.steps[-1] not in self._weights
@@ -79,39 +70,40 @@ class GpuEngine(Engine):
             for step in stage.steps:
                 if fresh:
                     self._compute.wait_event(self._loaded[step])
+                if step is stage.first_writer:
+                    self._compute.wait_event(self._outbox_free[side])
                 self._fire(step, values, slots)
                 self._fired[step].record(self._compute)
-            self._computed[side].record(self._compute)
+                if step is stage.last_reader:
+                    self._inbox_free[side].record(self._compute)
 
-            self._down.wait_event(self._computed[side])
+            self._down.wait_event(self._fired[stage.steps[-1]])
             results = {link: self._download(batch, link) for link, batch in values.items()}
-            self._downloaded[side].record(self._down)
+            self._outbox_free[side].record(self._down)
         return results
 
-    def deliver(self, tile: np.ndarray, destination: np.ndarray) -> Future[None]:
-        # On other threads: the caller's own must keep feeding the GPU meanwhile.
+    def deliver(self, tile: np.ndarray, destination: np.ndarray) -> Copy:
         buffer = self._buffers.holding(tile)
 
-        def copy_out() -> None:
+        def downloaded() -> None:
             with cupy.cuda.Device(self._device.id):
                 buffer.copied.synchronize()
-            np.copyto(destination, tile)
-            self._buffers.release(buffer)
 
-        self._deliveries = [delivery for delivery in self._deliveries if not delivery.done()]
-        self._deliveries.append(self._couriers.submit(copy_out))
-        return self._deliveries[-1]
+        buffer.delivery = self._courier.start(destination, tile, downloaded)
+        self._buffers.release(buffer)
+        return buffer.delivery
 
     def finish(self) -> None:
         for stream in self._streams:
             stream.synchronize()
-        wait(self._deliveries)
+        self._copier.finish()
+        self._courier.finish()
         self._buffers.release_all()
 
     def close(self) -> None:
         self.finish()
-        self._copiers.shutdown()
-        self._couriers.shutdown()
+        self._copier.close()
+        self._courier.close()
         self._buffers = BufferPool()
         with self._device:
             # What functions allocated is cached per stream, where nobody else could reuse it.
@@ -127,7 +119,7 @@ class GpuEngine(Engine):
     def _load(self, stage: Stage) -> None:
         """Replace the resident weights piece by piece, as the last tile leaves each behind.
 
-        Stages before the resident one need no wait: the tile's own upload has waited for them.
+        Stages before the resident one need no wait: they ended before its first step fired.
         """
         bounds, leaving = self._layout.weights, list(self._weights)
         self._weights = {}
@@ -139,7 +131,7 @@ class GpuEngine(Engine):
 
     def _pinned(self, array: np.ndarray) -> np.ndarray:
         twin: np.ndarray = np.ndarray(array.shape, array.dtype, pinned_bytes(array.nbytes).data)
-        self.copy(np.atleast_1d(twin), np.atleast_1d(array))
+        self.copy(np.atleast_1d(twin), np.atleast_1d(array)).wait()
         return twin
 
     def _view(self, offset: int, shape: tuple[int, ...], dtype: np.dtype) -> cupy.ndarray:
@@ -169,8 +161,8 @@ class GpuEngine(Engine):
         return target
 
     def _download(self, batch: cupy.ndarray, link: Link) -> np.ndarray:
-        purpose = "output" if link.head is None else "cross"
-        buffer = self._buffers.take(purpose, self._layout.room(link))
+        purpose, ring = ("output", self.depth) if link.head is None else ("cross", 1)
+        buffer = self._buffers.take(purpose, self._layout.room(link), ring)
         tile = buffer.view(batch.shape, batch.dtype)
         self._down.wait_event(buffer.copied)
         batch.data.copy_to_host_async(tile.ctypes.data, tile.nbytes, self._down)

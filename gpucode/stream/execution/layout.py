@@ -1,9 +1,10 @@
 """Where each weight and each tile of items lies in the cache, so that the budget is exact.
 
-    | weights | inbox 0 | inbox 1 | outbox 0 | outbox 1 | scratch |
+    | weights | inbox 0 | outbox 0 | inbox 1 | outbox 1 | scratch |
 
-Every stage uses the same areas. Tiles alternate between the two inboxes and outboxes, so one can
-arrive and one leave while a third is computed. Scratch holds what passes within a stage.
+Every stage uses the same areas. Scratch holds what passes within a stage. With two sides, tiles
+alternate between the boxes, so one can arrive and one leave while a third is computed. With one
+side, tiles can be larger, but travel only during the steps that do not use their box.
 """
 
 from collections.abc import Iterable
@@ -22,12 +23,14 @@ class Layout:
     of a link's tile. `size` is the end of the last area; `footprint` adds what modules allocate.
     """
 
-    def __init__(self, stages: list[Stage], periods: int) -> None:
+    def __init__(self, stages: list[Stage], periods: int, sides: int) -> None:
         self.periods = periods
         steps = [step for stage in stages for step in stage.steps]
         self.weights = {step: bounds for stage in stages for step, bounds in _weights(stage)}
         self.size = max(bounds[-1] for bounds in self.weights.values())
-        self.slots: list[dict[Stage, dict[Link, int]]] = [{s: {} for s in stages} for _ in range(2)]
+        self.slots: list[dict[Stage, dict[Link, int]]] = [
+            {stage: {} for stage in stages} for _ in range(sides)
+        ]
         for side in self.slots:
             self._add_area({stage: self._packed(stage.incoming) for stage in stages}, side)
             self._add_area({stage: self._packed(stage.outgoing) for stage in stages}, side)

@@ -7,7 +7,9 @@ tiles take room from states: so a few divisions are tried, and the cheapest is k
 import math
 from dataclasses import dataclass
 from fractions import Fraction
+from itertools import product
 
+from gpucode.stream.execution.cost import LEAST_FIRST_SAVING, LEAST_SAVING, tile_cost
 from gpucode.stream.execution.layout import Layout
 from gpucode.stream.execution.stages import Stage, build_stages
 from gpucode.stream.graph import Graph
@@ -15,13 +17,13 @@ from gpucode.stream.planning.partition import Partition, check_fit, partition
 from gpucode.stream.planning.schedule import period, whole_periods
 
 STATE_SHARES = (1, 7 / 8, 3 / 4, 1 / 2, 1 / 4)
-# The bytes that could be moved in the time that one call to a module wastes.
-CALL_COST = {"gpu": 2**21, "cpu": 2**19}
+# How many inboxes and outboxes to try: see `Layout`.
+SIDES = {"gpu": (2, 1), "cpu": (2,)}
 # Below this BLAS spends its time repacking the matrix, which costs more than the cache saves.
 LEAST_CPU_TILE = 256
 # Tiles grow past this many items only while they are small; beyond, they just add latency.
 AMPLE_TILE, AMPLE_TILE_BYTES, LARGEST_TILE = 1024, 2**26, 2**16
-# A GPU multiplies a few thousand items by a matrix in the time it takes to load it.
+# By this many items, the time to load a matrix is lost in the time to multiply them.
 AMPLE_BATCH = 2**17
 
 
@@ -76,13 +78,13 @@ def make_plan(
     largest = max(graph.nodes, key=lambda name: graph.nodes[name].state)
     states = sum(node.state for node in graph.nodes.values())
     caps = {max(1, graph.nodes[largest].state, min(states, int(cache * s))) for s in STATE_SHARES}
+    divisions = [partition(graph, cap) for cap in sorted(caps, reverse=True)]
 
     plans = []
-    for cap in sorted(caps, reverse=True):
-        parts = partition(graph, cap)
+    for parts, sides in product(divisions, SIDES[device]):
         stages = build_stages(parts)
-        for items in [tile] if tile else _tiles(stages, step, batch):
-            layout = Layout(stages, items // step)
+        for items in [tile] if tile else _tiles(stages, step, batch, device):
+            layout = Layout(stages, items // step, sides)
             # The CPU's cache is no hard limit, so a tile that overflows it is merely slower.
             modest = items <= LEAST_CPU_TILE and layout.footprint <= cache + AMPLE_TILE_BYTES
             tolerated = device == "cpu" and (tile or modest or items == step)
@@ -95,9 +97,21 @@ def make_plan(
             f"a cache of {cache} bytes is too small: module {largest!r} and the items in flight "
             f"need {layout.footprint}"
         )
-    calls = CALL_COST[device] * len(graph.nodes)
-    fitting = [plan for plan in plans if plan.footprint <= cache]
-    return min(fitting or plans, key=lambda plan: plan.bytes_per_item + calls / plan.tile)
+    return _best([plan for plan in plans if plan.footprint <= cache] or plans, device)
+
+
+def _best(plans: list[Plan], device: str) -> Plan:
+    """The cheapest plan; on a GPU, the one that moves the least of those about as cheap."""
+    costs = [(tile_cost(p.stages, p.layout, p.batch // p.tile, device) / p.tile, p) for p in plans]
+    least, cheapest = min(costs, key=lambda pair: pair[0])
+    if device == "cpu":
+        return cheapest
+    close = [
+        (cost, plan)
+        for cost, plan in costs
+        if cost * (1 - (LEAST_SAVING if plan.partition.cross else LEAST_FIRST_SAVING)) <= least
+    ]
+    return min(close, key=lambda pair: (pair[1].bytes_per_item, pair[0]))[1]
 
 
 def _batch(parts: Partition) -> int:
@@ -112,9 +126,18 @@ def _batch(parts: Partition) -> int:
     )
 
 
-def _tiles(stages: list[Stage], step: int, batch: int | None) -> list[int]:
+def _tiles(stages: list[Stage], step: int, batch: int | None, device: str) -> list[int]:
     """Tile sizes to try, largest first. Powers of two divide evenly among a GPU's processors."""
-    links = (link for stage in stages for s in stage.steps for link in s.inputs + s.outputs)
+    # What stays on a GPU between two matrices takes nothing but the budget, which bounds it.
+    links = (
+        link
+        for stage in stages
+        for s in stage.steps
+        for link in s.inputs + s.outputs
+        if device == "cpu"
+        or not s.module.writes_in_place
+        or link in stage.incoming + stage.outgoing
+    )
     widest = max(link.nbytes for link in links)
     most = min(batch or LARGEST_TILE, max(AMPLE_TILE, AMPLE_TILE_BYTES * step // widest))
     doublings = max(1, min(most, LARGEST_TILE) // step).bit_length()

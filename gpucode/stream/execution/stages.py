@@ -62,13 +62,20 @@ class Step:
 
 
 class Stage:
-    """A component's steps in order, and the links by which items enter and leave it."""
+    """A component's steps in order, and the links by which items enter and leave it.
+
+    No step after `last_reader` takes an incoming link, and none before `first_writer` fills an
+    outgoing one.
+    """
 
     def __init__(self, steps: list[Step]) -> None:
         self.steps = steps
         names = {step.name for step in steps}
         self.incoming = [link for s in steps for link in s.inputs if link.tail not in names]
         self.outgoing = [link for s in steps for link in s.outputs if link.head not in names]
+        readers, writers = {k.head for k in self.incoming}, {k.tail for k in self.outgoing}
+        self.last_reader = next(step for step in reversed(steps) if step.name in readers)
+        self.first_writer = next(step for step in steps if step.name in writers)
 
 
 def build_stages(partition: Partition) -> list[Stage]:
