@@ -4,7 +4,7 @@
 #SBATCH --ntasks-per-node=4
 #SBATCH --gpus-per-node=4
 #SBATCH --time=01:00:00
-# Keep the allocation when a node fails. The first node runs the master, and must stay.
+# Keep the allocation when a node fails. Only the first, with the master, must stay.
 #SBATCH --no-kill
 set -euo pipefail
 

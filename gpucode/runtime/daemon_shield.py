@@ -8,7 +8,7 @@ passes neither ending on. Ranks talk to each other directly, as ever.
 The shield is up only from when a master on mpiexec's own host has started MPI. A failure to start,
 or the loss of a master elsewhere, must still end the job, or it would wait for ever.
 
-One copy runs for each host, as a script, so this imports only the standard library.
+A copy runs as a script for each ssh or srun, so this imports only the standard library.
 """
 
 import os

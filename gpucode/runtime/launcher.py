@@ -81,7 +81,7 @@ def launch(ranks: int, program: Sequence[str], mpi_options: Sequence[str] = ()) 
     prctl = ctypes.CDLL(None).prctl
     with ExitStack() as shield:
         folder = shield.enter_context(stand_ins())
-        path = [folder] * ("ulfm" in command) + os.get_exec_path()
+        path = [folder, *os.get_exec_path()] if "ulfm" in command else os.get_exec_path()
         with subprocess.Popen(
             [*command, "/bin/sh", "-c", _RANK_SHELL, "gpucode", marker, folder, *program],
             env=os.environ | {"PATH": os.pathsep.join(path)},
