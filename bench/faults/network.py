@@ -44,6 +44,8 @@ class Network:
         for index, host in enumerate(self.hosts):
             self.signal_all(index, signal.SIGKILL)
             subprocess.run(["ip", "netns", "delete", host], check=False)
+            for segment in Path("/dev/shm").glob(f"sm_segment.{host}.*"):
+                segment.unlink(missing_ok=True)  # Its killed daemon could not.
 
     def on_host(self, host: int, command: list[str]) -> list[str]:
         return [str(_SSH), self.hosts[host], "exec", shlex.join(command)]
