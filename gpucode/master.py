@@ -171,7 +171,10 @@ class OneOff(NamedTuple):
 
 
 def plain_product(left: Matrix, right: Matrix) -> Matrix:
-    """`left @ right` by the library that holds them; by the host's if they lie apart."""
+    """`left @ right` by the library that holds them; by the host's if they lie apart.
+
+    As on the workers, half precision is computed in single, and long sums in runs.
+    """
     sparse_sides, dtype = is_sparse(left) + is_sparse(right), arithmetic.result_dtype(left, right)
     home = CPU if sparse_sides or gpu_index(left) != gpu_index(right) else backend_holding(left)
     if sparse_sides < 2:
@@ -179,8 +182,10 @@ def plain_product(left: Matrix, right: Matrix) -> Matrix:
         home.require(shape[0] * shape[1] * dtype.itemsize, f"a product of shape {shape}")
     with home.active():
         left, right = home.adopt(left), home.adopt(right)
-        if sparse_sides or dtype.char not in "efdFD" or left.shape[1] <= _TERMS_WITHOUT_DRIFT:
+        is_short = left.shape[1] <= _TERMS_WITHOUT_DRIFT
+        if sparse_sides or dtype.char not in ("e" if is_short else "efdFD"):
             return left @ right
         working = np.promote_types(dtype, np.float32)
-        product = home.multiply(arithmetic.cast(left, working), arithmetic.cast(right, working).T)
+        left, right = arithmetic.cast(left, working), arithmetic.cast(right, working)
+        product = left @ right if is_short else home.multiply(left, right.T)
         return arithmetic.round_to(product, dtype)

@@ -17,6 +17,8 @@ from gpucode.compute.cuda_sources import DENSE_VECTORS, THREADS
 MAX_SUBTASKS = 32
 _CSR_VECTORS = 16
 """With more, neighbouring threads that each take a vector read them faster."""
+_LONGEST_DENSE_ROW = 1 << 20
+"""One block sums a row, each thread in sequence. A longer one would drift, and idle the GPU."""
 _TICKET_BYTES = 1 << 15
 _CSR_TICKET_ITEMS = 2048
 _BLOCKS_PER_MULTIPROCESSOR = 4
@@ -27,7 +29,8 @@ def can_order(left: Matrix, right: Matrix) -> bool:
     if not isinstance(right, cupy.ndarray):
         return False
     if isinstance(left, cupy.ndarray):
-        return 0 < len(right) <= DENSE_VECTORS and left.flags.c_contiguous
+        fits = 0 < len(right) <= DENSE_VECTORS and left.shape[1] <= _LONGEST_DENSE_ROW
+        return fits and left.flags.c_contiguous
     return 0 < len(right) <= _CSR_VECTORS and _has_tickets(left)
 
 

@@ -204,10 +204,10 @@ def test_out(cluster):
         cluster.matmul(G, x, out=read_only(np.zeros(61)))
 
 
-@pytest.mark.parametrize(("rows", "terms", "order"), [(9, 3_000_003, "F"), (1, 30_000_003, "C")])
+@pytest.mark.parametrize(("rows", "terms", "order"), [(9, 3_000_003, "F"), (1, 1 << 26, "C")])
 def test_a_direct_product_of_equal_terms_keeps_the_promise(device, rows, terms, order):
     backend = open_backend(device, 0, own_stream=False)
-    left, right = np.full((rows, terms), 0.1, "f4", order), np.ones(terms, "f4")
+    left, right = np.full((rows, terms), 1.7343358, "f4", order), np.ones(terms, "f4")
     product = dense(gpucode.matmul(backend.adopt(left), backend.adopt(right), device=device))
     assert product.dtype == "f4"
-    np.testing.assert_allclose(product, 0.1 * terms, rtol=2e-3)
+    np.testing.assert_allclose(product, 1.7343358 * terms, rtol=2e-3)
