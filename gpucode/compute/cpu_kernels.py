@@ -125,7 +125,8 @@ def mix(weights: NDArray, inputs: NDArray, outputs: NDArray) -> None:
             for first in range(0, len(inputs), 4):
                 for i in range(4):
                     if first + i >= len(inputs):
-                        sources[i], scaled[:, i] = sources[0], 0
+                        patches[i, : height * width], scaled[:, i] = 0, 0
+                        sources[i] = patches[i].ctypes.data
                         continue
                     tile = inputs[first + i]
                     sources[i], scale = _locate(tile, top, height, left, width, patches[i])

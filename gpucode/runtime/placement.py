@@ -1,5 +1,6 @@
 """Getting each worker the blocks that its subtasks need, and no others."""
 
+import os
 from collections.abc import Iterator, Sequence
 from functools import cached_property
 from itertools import accumulate, pairwise
@@ -72,17 +73,26 @@ class Operand:
         earlier = set(share.factors[: subtasks.start or 0])
         factors = [f for f in dict.fromkeys(share.factors[subtasks]) if f not in earlier]
         if factors:
-            loads = self._loads(share, factors, columns)
+            stacked = self.is_stacked and not self._lies_with(worker)
+            loads = self._loads(share, factors, columns, stacked=stacked)
             self._pool.ship(worker, Shipment(self.key, loads, self._background))
 
-    def _loads(self, share: Share, factors: list[int], columns: Array | None) -> Iterator[Load]:
+    def _lies_with(self, worker: int) -> bool:
+        """Whether the worker keeps views of the source, as one of several GPUs may."""
+        hello, master = self._pool.peers[worker].hello, self._pool.backend
+        is_beside = hello is not None and (hello.pid, hello.device) == (os.getpid(), master.name)
+        return is_beside and self.source.lies_on(master)
+
+    def _loads(
+        self, share: Share, factors: list[int], columns: Array | None, *, stacked: bool
+    ) -> Iterator[Load]:
         blocks = [factor for factor in factors if factor >= 0]
         if self._in_place:
             if blocks:
                 yield Blocks(self.key, {block: self.block(block) for block in blocks})
         else:
             step = max(1, self._load_bytes * len(self.heights) // max(1, self.source.nbytes))
-            stacked_rows = sum(self.heights[b] for b in blocks) if self.is_stacked else 0
+            stacked_rows = sum(self.heights[b] for b in blocks) if stacked else 0
             for first in range(0, len(blocks), step):
                 some = blocks[first : first + step]
                 yield Blocks(

@@ -39,7 +39,9 @@ class Store:
     def _stack(self, block: Array, rows: int) -> Array:
         """A copy of `block` below the one before it, in an array of so many rows."""
         if self._room is None:
-            self._room = self._backend.empty((rows, block.shape[1]), block.dtype)
+            shape = (rows, block.shape[1])
+            self._backend.require(rows * shape[1] * block.itemsize, "a worker's blocks")
+            self._room = self._backend.empty(shape, block.dtype)
         place, self._room = self._room[: len(block)], self._room[len(block) :]
         with self._backend.active():
             place[...] = block

@@ -58,6 +58,13 @@ def test_mix_scales_pads_and_leaves_the_rest_alone(backend, dtype, count, output
     np.testing.assert_allclose(dense(written.matrix), expected, atol=2e3 * np.finfo(real).eps)
 
 
+def test_padding_a_mix_adds_nothing_to_infinity(backend):
+    source, target = backend.adopt(np.full((1, 600), np.inf)), backend.adopt(np.zeros((1, 600)))
+    backend.mix(np.ones((1, 1)), [Tiles(source, [(0, 1)])], [Tiles(target, [(0, 1)])])
+    backend.synchronize()
+    assert (dense(target) == np.inf).all()
+
+
 @pytest.mark.parametrize("missing", [1, 4, 12])
 def test_decoding_in_place_agrees_with_a_library_solve(backend, missing):
     xp, blocks, height = backend.xp, 30, 16
