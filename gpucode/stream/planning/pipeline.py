@@ -28,18 +28,19 @@ def optimal_segments(problem: Problem, order: Sequence[int]) -> Parts:
     # cost[k]: the best cut of order[:k], plus the edges from there into the open run order[k:].
     cost = np.zeros(len(order) + 1, problem.cost_dtype)
     # squares[k]: the sum of the squared states of that cut's runs.
-    starts, squares, first = [], [0], 0
+    starts, squares, first = [], np.zeros(len(order) + 1), 0
     total = list(accumulate((problem.states[v] for v in order), initial=0))
+    rounded_total = np.array(total, float)
     for j, v in enumerate(order):
         while total[j + 1] - total[first] > problem.cap:
             first += 1
         for u, weight in problem.before[v].items():
             cost[max(first, position[u] + 1) : j + 1] += weight * (len(order) + 1)
         window = cost[first : j + 1]
-        ties = (first + np.flatnonzero(window == window.min())).tolist()
-        offers = {k: squares[k] + (total[j + 1] - total[k]) ** 2 for k in reversed(ties)}
-        starts.append(min(offers, key=offers.__getitem__))
-        squares.append(offers[starts[j]])
+        ties = first + np.flatnonzero(window == window.min())[::-1]
+        offers = squares[ties] + (rounded_total[j + 1] - rounded_total[ties]) ** 2
+        starts.append(int(ties[offers.argmin()]))
+        squares[j + 1] = offers.min()
         # Edges are scaled up so that counting the runs can only break ties.
         cost[j + 1] = cost[starts[j]] + 1
 
