@@ -136,12 +136,19 @@ class Pool:
 
     def alive(self) -> tuple[int, ...]:
         """The workers that have neither died nor stopped answering. The latter can come back."""
-        cutoff = perf_counter() - self.seconds_to_lose
+        now = perf_counter()
         return tuple(
             worker
             for worker, peer in enumerate(self.peers)
-            if peer.lost is None and (peer.owes_since is None or peer.owes_since > cutoff)
+            if peer.lost is None and self._answers(peer, now)
         )
+
+    def is_overdue(self, worker: int) -> bool:
+        """Whether the worker's silence so far should count against a new product's patience."""
+        return self.peers[worker].is_behind or not self._answers(self.peers[worker], perf_counter())
+
+    def _answers(self, peer: Peer, now: float) -> bool:
+        return peer.owes_since is None or peer.owes_since > now - self.seconds_to_lose
 
     def share_hardware(self, workers: Iterable[int]) -> bool:
         hardware = [hello.hardware for w in workers if (hello := self.peers[w].hello)]

@@ -156,7 +156,7 @@ class Product:
             peer = pool.peers[worker]
             if peer.lost is not None:
                 referee.on_lost(member, now)
-            elif peer.is_behind and peer.owes_since is not None:
+            elif peer.owes_since is not None and pool.is_overdue(worker):
                 referee.on_behind(member, peer.owes_since)
         if self._pauses is not None and not self._options.safeguards:
             for member, subtask in np.argwhere(np.isinf(self._pauses)).tolist():

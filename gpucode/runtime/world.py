@@ -14,7 +14,6 @@ from gpucode.errors import GpucodeError
 from gpucode.runtime.daemon_shield import raise_shield
 from gpucode.runtime.launch_environment import SUPERVISED, claim_rank, launched_ranks
 from gpucode.runtime.pool import log
-from gpucode.runtime.transports.base import Backoff, rest
 from gpucode.runtime.transports.local import end_threads
 
 if TYPE_CHECKING:
@@ -73,17 +72,12 @@ def _connect_to_master() -> None:
 def _serve_and_exit() -> NoReturn:
     from mpi4py import MPI
 
-    from gpucode.runtime.transports.channel import DATA_TAG
     from gpucode.runtime.transports.serving import serve
 
     # Never by SystemExit: the script's own handlers and `finally` blocks belong to the master.
     supervised, status = SUPERVISED in os.environ, 1
     try:
-        # `serve` first listens to all ranks, which fails once any of them has died.
-        backoff = Backoff()
-        while not MPI.COMM_WORLD.Iprobe(0, DATA_TAG):
-            rest(backoff.interval())
-        serve(MPI.COMM_WORLD)
+        serve(MPI.COMM_WORLD, master=0)
         status = 0
     except (MPI.Exception, KeyboardInterrupt):
         pass  # The master is gone, or is about to report this itself.

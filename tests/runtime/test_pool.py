@@ -68,3 +68,10 @@ def test_silence_loses_a_worker_and_an_answer_brings_it_back(pool):
 def test_the_masters_own_absence_is_excused_once(pool):
     run_and_stop(pool, 0)
     assert [alive_at(pool, seconds) for seconds in (100, 100.5, 200)] == [True, True, False]
+
+
+def test_a_new_product_does_not_wait_again_for_a_worker_that_stopped_answering(pool):
+    run_and_stop(pool, 0)
+    for seconds, overdue in [(0.5, False), (4.5, False), (5.5, True)]:
+        pool.transport.now = seconds
+        assert pool.is_overdue(0) == overdue

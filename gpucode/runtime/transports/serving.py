@@ -18,10 +18,10 @@ from gpucode.runtime.transports.local import Streams, Threads
 from gpucode.runtime.transports.mpi import Configure, Configured, Farewell, Open, Opened
 
 
-def serve(comm: MPI.Comm) -> None:
-    """Work for whichever rank speaks first, until it says farewell."""
+def serve(comm: MPI.Comm, master: int = MPI.ANY_SOURCE) -> None:
+    """Work until the master says farewell. Listening for any master fails once any rank dies."""
     backoff, status = Backoff(), MPI.Status()
-    while not comm.Iprobe(MPI.ANY_SOURCE, DATA_TAG, status):
+    while not comm.Iprobe(master, DATA_TAG, status):
         rest(backoff.interval())
     _Relay(Channel(comm, status.source, backoff), backoff).run()
 
