@@ -22,6 +22,9 @@ LONGEST_RUN = {"f": 512, "d": 4096}
 Equal terms all round the same way, so the error of such a run grows with its length.
 """
 
+LARGEST_GROUP = 32
+"""As `MAX_SUBTASKS` in kernels/ordered.cuh."""
+
 
 class Group:
     """The left factors of subtasks that one call starts, for any right factor of one shape."""
@@ -38,6 +41,9 @@ class Batch:
     def __init__(self, result: Matrix, count: int = 1) -> None:
         self.result = result
         self.count = count
+
+    def advance(self) -> None:
+        """Run the next subtask, on a device that works only while it is called."""
 
     def finished(self) -> int:
         """How many subtasks, from the first on, have their result in place."""
@@ -57,7 +63,8 @@ class Backend(ABC):
     name: str
     xp: ModuleType
     sparse: ModuleType
-    largest_group = 1
+    is_asynchronous: bool
+    """Whether it works on after `start` has returned."""
 
     @abstractmethod
     def hardware(self) -> str:
@@ -92,12 +99,12 @@ class Backend(ABC):
         """A matrix on this device, with whatever makes `start` quick for it."""
         return left
 
+    @abstractmethod
     def group(self, lefts: Sequence[Matrix], right: Matrix, *, exact: bool = True) -> Group:
-        """The first of up to `largest_group` lefts, and as many of the next as can start with it.
+        """The first of up to `LARGEST_GROUP` lefts, and as many of the next as can start with it.
 
         With `exact`, a result's bits do not depend on what else is in its group.
         """
-        return Group(lefts[:1])
 
     @abstractmethod
     def start(self, group: Group, right: Matrix, out: Array | None) -> Batch:

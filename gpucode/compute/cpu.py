@@ -1,6 +1,8 @@
 """The CPU: BLAS for products, Numba for the passes that BLAS has no call for."""
 
+from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager
+from itertools import pairwise, repeat
 
 import numpy as np
 import scipy.sparse
@@ -18,6 +20,7 @@ class CpuBackend(Backend):
     name = "cpu"
     xp = np
     sparse = scipy.sparse
+    is_asynchronous = False
 
     def hardware(self) -> str:
         return f"cores {sorted(usable_cores())}"
@@ -45,11 +48,19 @@ class CpuBackend(Backend):
 
         return psutil.virtual_memory().available
 
+    def group(self, lefts: Sequence[Matrix], right: Matrix, *, exact: bool = True) -> Group:
+        return Group(lefts[:1] if is_sparse(right) else lefts)
+
     def start(self, group: Group, right: Matrix, out: Array | None) -> Batch:
-        (left,) = group.lefts
+        if out is None or len(group.lefts) == 1:
+            return Batch(self._run(group.lefts[0], right, out))
+        places = (out[top:bottom] for top, bottom in pairwise(group.row_bounds))
+        return _OneByOne(out, map(self._run, group.lefts, repeat(right), places))
+
+    def _run(self, left: Matrix, right: Matrix, out: Array | None) -> Matrix:
         with self.active():
             if out is None or is_sparse(left) or is_sparse(right):
-                return Batch(self._multiply_sparse(left, right, out))
+                return self._multiply_sparse(left, right, out)
             run = LONGEST_RUN[real_dtype(out.dtype).char]
             if left.shape[1] > run and _blas_sums_in_sequence(left, right):
                 out[...] = _multiply_in_runs(left, right, run)
@@ -57,7 +68,7 @@ class CpuBackend(Backend):
                 out[...] = np.dot(left, right.T)
             else:
                 np.matmul(left, right.T, out=out)
-        return Batch(out)
+        return out
 
     def _sparse_times_dense(self, sparse: Matrix, dense: Array, out: Array) -> None:
         out[...] = sparse @ dense
@@ -74,6 +85,16 @@ class CpuBackend(Backend):
         view = matrix.view()
         view.flags.writeable = False
         return cpu_kernels.row_sums(view)
+
+
+class _OneByOne(Batch):
+    def __init__(self, result: Array, subtasks: Iterator[object]) -> None:
+        super().__init__(result, 0)
+        self._subtasks = subtasks
+
+    def advance(self) -> None:
+        if next(self._subtasks, None) is not None:
+            self.count += 1
 
 
 def _blas_sums_in_sequence(left: Array, right: Array) -> bool:

@@ -16,13 +16,7 @@ from numpy.typing import NDArray
 from gpucode.compute import cublas, gpu_kernels
 from gpucode.compute.arrays import Array, Matrix, gpu_index, is_sparse
 from gpucode.compute.backend import Backend, Batch, Group
-from gpucode.compute.ordered import (
-    MAX_SUBTASKS,
-    OrderedGroup,
-    OrderedLauncher,
-    can_order,
-    with_tickets,
-)
+from gpucode.compute.ordered import OrderedGroup, OrderedLauncher, can_order, with_tickets
 
 
 class GpuBackend(Backend):
@@ -30,7 +24,7 @@ class GpuBackend(Backend):
 
     xp = cupy
     sparse = cupyx.scipy.sparse
-    largest_group = MAX_SUBTASKS
+    is_asynchronous = True
 
     def __init__(self, index: int, *, own_stream: bool) -> None:
         self.index = index

@@ -11,10 +11,9 @@ import numpy as np
 
 from gpucode.compute import cuda_sources, gpu_kernels
 from gpucode.compute.arrays import Matrix, real_dtype, real_parts
-from gpucode.compute.backend import Batch, Group
+from gpucode.compute.backend import LARGEST_GROUP, Batch, Group
 from gpucode.compute.cuda_sources import DENSE_VECTORS, THREADS
 
-MAX_SUBTASKS = 32
 _CSR_VECTORS = 16
 """With more, neighbouring threads that each take a vector read them faster."""
 _LONGEST_DENSE_ROW = 1 << 20
@@ -60,8 +59,8 @@ class OrderedLauncher:
         device = cupy.cuda.Device()
         self.device, self.stream = device.id, cupy.cuda.get_current_stream()
         self.most_blocks = device.attributes["MultiProcessorCount"] * _BLOCKS_PER_MULTIPROCESSOR
-        self._counters = cupy.zeros(2 + MAX_SUBTASKS, np.uint64)
-        signals = cupyx.zeros_pinned(1 + MAX_SUBTASKS, np.int64)
+        self._counters = cupy.zeros(2 + LARGEST_GROUP, np.uint64)
+        signals = cupyx.zeros_pinned(1 + LARGEST_GROUP, np.int64)
         self.addresses = (self._counters.data.ptr, signals.ctypes.data)
         self.signals = memoryview(signals)
         self.launches = 0
@@ -91,7 +90,7 @@ class OrderedGroup(Group):
 
         fields = [*plan.fields, *(field for subtask in plan.subtasks for field in subtask)]
         size = _ORDER_AND_OPERANDS.size + 8 * (
-            len(plan.fields) + MAX_SUBTASKS * len(plan.subtasks[0])
+            len(plan.fields) + LARGEST_GROUP * len(plan.subtasks[0])
         )
         self._argument = bytearray(size)
         struct.pack_into(f"{len(fields)}q", self._argument, _ORDER_AND_OPERANDS.size, *fields)

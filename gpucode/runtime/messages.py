@@ -66,8 +66,8 @@ class Run(NamedTuple):
     sparse_result: bool = False
     exact: bool = False
     """The results' bits must not depend on which subtasks run together."""
-    report_every: float = 0.0
-    """Seconds for which results may wait for others that were started with them."""
+    quiet_seconds: float = 0.0
+    """How long the first results may wait for the others, to save messages."""
 
 
 class Skip(NamedTuple):

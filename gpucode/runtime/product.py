@@ -34,8 +34,8 @@ SMALL_RIGHT_BYTES = 1 << 20
 """Up to here the right operand travels with the order to run."""
 _HOLD_BACK_RESIDENT, _HOLD_BACK_ONE_OFF = 1e-3, 20e-3
 """Seconds. A one-off product has to encode first, so it needs a later peer to make that pay."""
-_LEAD_REPORT_SECONDS = 0.5e-3
-"""A GPU ends small subtasks faster than the master could take in a message for each."""
+_QUIET_SHARE, _LEAST_QUIET, _MOST_QUIET = 0.75, 0.5e-3, 10e-3
+"""No product ends before the leads do, so for most of their time a result need not be reported."""
 _SLOWEST_RATES = (1e9, 5e10)
 """Multiply-adds a second that even a slow CPU, and a slow GPU, manage."""
 
@@ -75,6 +75,9 @@ class Product:
                 self._right_in_orders = CPU.adopt(right)
         self._errors: dict[int, str] = {}
         self._encode_seconds = [0.0] * len(self._members)
+        self._measured = placement.subtask_seconds.get(self._right.bounds[-1])
+        lead_seconds = (self._measured or 0) * schedule.block_count / schedule.workers
+        self._quiet_seconds = min(max(_QUIET_SHARE * lead_seconds, _LEAST_QUIET), _MOST_QUIET)
         self._draw_delays()
 
     def _noise_model(self) -> Accuracy:
@@ -142,13 +145,12 @@ class Product:
             hold_back = _HOLD_BACK_RESIDENT if placement.shares_hardware else None
         else:
             hold_back = _HOLD_BACK_ONE_OFF
-        measured = placement.subtask_seconds.get(self._right.bounds[-1])
         entries = self._left.source.nbytes / self._left.source.dtype.itemsize
         work = entries * self._right.bounds[-1] / self._schedule.block_count
         turns = len(self._members) if placement.shares_hardware else 1
         longest = work * turns / _SLOWEST_RATES[pool.backend.name != "cpu"]
         policy = Policy(
-            self._accuracy.limit, self._options.safeguards, hold_back, measured, longest
+            self._accuracy.limit, self._options.safeguards, hold_back, self._measured, longest
         )
         referee = Referee(self._schedule, policy, now, empty_blocks=self._empty_blocks())
 
@@ -243,7 +245,7 @@ class Product:
             self._assembly.target if is_lead else None,
             self._assembly.is_sparse,
             placement.is_exact,
-            _LEAD_REPORT_SECONDS if is_lead else 0.0,
+            self._quiet_seconds if is_lead else 0.0,
         )
         self._pool.instruct(worker, run)
 

@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from time import perf_counter
 
 from gpucode.compute.arrays import Array, Matrix
-from gpucode.compute.backend import Backend, Batch, Group
+from gpucode.compute.backend import LARGEST_GROUP, Backend, Batch, Group
 from gpucode.runtime import profiling
 from gpucode.runtime.messages import (
     Blocks,
@@ -36,6 +36,8 @@ NOW, IDLE = 0.0, math.inf
 
 # Library calls cannot be cancelled, and two keep a GPU busy.
 _MOST_QUEUED = 2
+# After a run's quiet time. A GPU ends small subtasks faster than the master takes in messages.
+_SECONDS_BETWEEN_REPORTS = 0.5e-3
 
 
 @dataclass(slots=True)
@@ -53,8 +55,8 @@ class _Started:
     subtasks: tuple[int, ...]
     row_bounds: list[int]
     batch: Batch
-    since: float
-    """When it began, or last reported."""
+    began: float
+    quiet_until: float
     ranges: profiling.SubtaskRanges | None
     reported: int = 0
     report_at: float | None = None
@@ -113,6 +115,7 @@ class Worker:
                 self._trim_due = False
                 self._backend.trim()
             if self._running:
+                self._running[0].batch.advance()
                 self._report()
             due = self._start_next() if self._assignments else IDLE
             if self._running:
@@ -168,7 +171,8 @@ class Worker:
         assignment = self._assignments[0]
         run = assignment.run
         paced = run.pauses is not None or run.slowdown != 1
-        if len(self._running) + len(self._cancelled) >= (1 if paced else _MOST_QUEUED):
+        runs_ahead = self._backend.is_asynchronous and not paced
+        if len(self._running) + len(self._cancelled) >= (_MOST_QUEUED if runs_ahead else 1):
             return IDLE
         first = assignment.to_start[0]
         left = self._factor(run.left, run.left_factors[first])
@@ -182,7 +186,9 @@ class Worker:
                 return assignment.pause_end
             assignment.pause_end = None
 
-        offered = assignment.to_start[: 1 if paced else self._backend.largest_group]
+        # What has started cannot be skipped, so a group has to save calls or messages.
+        in_groups = runs_ahead or (run.quiet_seconds and not paced)
+        offered = assignment.to_start[: LARGEST_GROUP if in_groups else 1]
         group = self._group(run, offered, right)
         subtasks = offered[: len(group.lefts)]
         assignment.to_start = assignment.to_start[len(subtasks) :]
@@ -193,7 +199,10 @@ class Worker:
         out = self._space_for_results(run, first, group.row_bounds[-1], right)
         began, ranges = perf_counter(), profiling.subtask_ranges(self._name, subtasks)
         batch = self._backend.start(group, right, out)
-        self._running.append(_Started(run, subtasks, group.row_bounds, batch, began, ranges))
+        started = _Started(
+            run, subtasks, group.row_bounds, batch, began, began + run.quiet_seconds, ranges
+        )
+        self._running.append(started)
         self._report()
         return NOW
 
@@ -250,17 +259,19 @@ class Worker:
             now, is_whole = perf_counter(), last == len(started.subtasks)
             if run.slowdown != 1:
                 if started.report_at is None:
-                    started.report_at = started.since + run.slowdown * (now - started.since)
+                    started.report_at = started.began + run.slowdown * (now - started.began)
                 if now < started.report_at:
                     return
             if started.ranges:
                 started.ranges.advance_to(last)
-            if not is_whole and now < started.since + run.report_every:
+            if not is_whole and now < started.quiet_until:
                 return
             results = None if run.target else started.batch.result
             if results is not None and last - first < len(started.subtasks):
                 results = results[started.row_bounds[first] : started.row_bounds[last]]
-            started.reported, started.since = last, now
+            started.reported = last
+            if run.quiet_seconds:
+                started.quiet_until = now + _SECONDS_BETWEEN_REPORTS
             self._send(Done(run.job, started.subtasks[first:last], results))
             if not is_whole:
                 return

@@ -5,14 +5,14 @@ import pytest
 
 from gpucode.compute.backend import Batch, Group
 from gpucode.compute.cpu import CpuBackend
-from gpucode.runtime.messages import Blocks, Done, Run
+from gpucode.runtime.messages import Blocks, Done, Run, Stop
 from gpucode.runtime.worker import Worker
 
 X = np.ones((1, 3))
 
 
 class Scripted(CpuBackend):
-    largest_group = 4
+    is_asynchronous = True
 
     def __init__(self):
         self.now, self.ended, self.groups, self.results = 0.0, 0, [], []
@@ -52,8 +52,8 @@ def run(worker, right=X, **options):
 def test_results_wait_for_their_group_but_not_for_long(device):
     worker = Worker(0, device, device.take)
     load(worker, 0, 1, 2, 3)
-    run(worker, report_every=1.0)
-    for device.now, device.ended in [(0.5, 1), (1.5, 2), (2.0, 3), (2.1, 4)]:
+    run(worker, quiet_seconds=1.0)
+    for device.now, device.ended in [(0.5, 1), (1.5, 2), (1.5001, 3), (1.5002, 4)]:
         worker.step()
     assert device.results == [((0, 1), [0, 1]), ((2, 3), [2, 3])]
 
@@ -67,3 +67,16 @@ def test_a_group_is_planned_once_for_each_shape_and_only_when_complete(device):
         run(worker, right)
     assert device.groups == [2, 2, 4, 4]
     assert device.results[-2] == ((0, 1, 2, 3), [0, 2, 4, 6])
+
+
+def test_a_cpu_runs_a_group_in_order_and_can_stop_within_it(device):
+    worker = Worker(0, CpuBackend(), device.take)
+    load(worker, 0, 1, 2, 3)
+    run(worker, quiet_seconds=1.0)
+    worker.receive(Run(0, (4,), 0, (0, 1, 2, 3, 1), X, (0,) * 5))
+    assert device.results == []
+    device.now = 2.0
+    worker.step()
+    worker.receive(Stop(0))
+    worker.step()
+    assert device.results == [((0, 1, 2), [0, 1, 2])]
