@@ -127,12 +127,12 @@ def products(settings: Settings) -> Iterator[Row]:
 
         scatter()
         rounds = []
-        for _ in range(5):  # In turns, so that a drifting machine hits both alike.
+        for _ in range(9):  # In turns, so that a drifting machine hits both alike.
             with threadpool_limits(1):
                 theirs, result = _median_on_all(by_hand, repeats)
             rounds.append((_with_cluster(cpu, through_gpucode), theirs))
         if IS_MASTER:
-            ours, theirs = np.median(rounds, axis=0).tolist()
+            ours, theirs = sorted(rounds, key=lambda pair: pair[0] / pair[1])[len(rounds) // 2]
             check(result, A @ x)
             yield Row(
                 f"{case}, {size}², {WORKERS} workers", ours, theirs, "by hand in mpi4py", 1.15
