@@ -13,10 +13,9 @@ The rules:
 """
 
 import math
-from bisect import bisect_left
 from collections.abc import Iterable
 from functools import cache
-from itertools import compress, groupby
+from itertools import compress
 from typing import NamedTuple, TypeAlias
 
 import numpy as np
@@ -116,7 +115,8 @@ class Referee:
         self._skips = policy.safeguards and bool(schedule.copies)
         self._released = policy.hold_back is None or sum(schedule.leads) < schedule.block_count
 
-        self._add_blocks(empty_blocks)
+        for block in empty_blocks:
+            self.on_block(block)
         for worker, lead in enumerate(schedule.leads):
             if lead:
                 self._actions.append(_assign_lead(worker, lead))
@@ -126,16 +126,21 @@ class Referee:
     def on_results(self, worker: int, subtasks: Iterable[int], now: float) -> None:
         """Repeated and reordered results do no harm."""
         self._heard[worker] = now
-        schedule, new = self.schedule, sorted(self._to_do[worker].intersection(subtasks))
+        schedule, new = self.schedule, self._to_do[worker].intersection(subtasks)
         if not new:
             return
         self._strike_off(worker, new)
-        blocks, in_lead = schedule.blocks[worker], bisect_left(new, schedule.leads[worker])
-        self._lead_left[worker] -= in_lead
-        self._add_blocks(map(blocks.__getitem__, new))
-        for subtask in new[in_lead:]:
-            if blocks[subtask] == CODED:
-                self._add_mix(worker * schedule.subtasks + subtask)
+        blocks, lead = schedule.blocks[worker], schedule.leads[worker]
+        for subtask in new:
+            if subtask < lead:
+                self._lead_left[worker] -= 1
+            if blocks[subtask] != CODED:
+                self.on_block(blocks[subtask])
+            else:
+                row = worker * schedule.subtasks + subtask
+                system = schedule.system_of_row[row]
+                self._rows[system].append(row)
+                self._note_gain(system)
 
         self.completed[worker] += len(new)
         self._received += len(new)
@@ -147,8 +152,12 @@ class Referee:
             self._offer_rest(worker, now)
 
     def on_block(self, block: int) -> None:
-        """The master has this block by recomputing it, or because it is empty."""
-        self._add_blocks([block])
+        """The master has this block, from a worker, by recomputing it, or because it is empty."""
+        if not self._known[block]:
+            self._known[block] = True
+            self._note_gain(self.schedule.system_of_block[block])
+            if self._skips and self._released:
+                self._skip_copies((block,))
 
     def on_sign_of_life(self, worker: int, now: float) -> None:
         self._heard[worker] = now
@@ -206,27 +215,10 @@ class Referee:
                 if not self._unfinished:
                     self._review_at = -math.inf
 
-    def _add_blocks(self, blocks: Iterable[int]) -> None:
-        known, new = self._known, []
-        for block in blocks:
-            if block != CODED and not known[block]:
-                known[block] = True
-                new.append(block)
-        for system, run in groupby(map(self.schedule.system_of_block.__getitem__, new)):
-            self._note_gain(system, len(list(run)))
-        if self._skips and self._released:
-            self._skip_copies(new)
-
-    def _add_mix(self, row: int) -> None:
-        system = self.schedule.system_of_row[row]
-        self._rows[system].append(row)
-        self._note_gain(system, 1)
-
-    def _note_gain(self, system: int, results: int) -> None:
+    def _note_gain(self, system: int) -> None:
         self._changed.add(system)
-        lacked = self._lacking[system]
-        self._lacking[system] = lacked - results
-        if 0 < lacked <= results:
+        self._lacking[system] -= 1
+        if not self._lacking[system]:
             self._short -= 1
 
     def _skip_copies(self, blocks: Iterable[int]) -> None:
