@@ -35,7 +35,7 @@ SMALL_RIGHT_BYTES = 1 << 20
 _HOLD_BACK_RESIDENT, _HOLD_BACK_ONE_OFF = 1e-3, 20e-3
 """Seconds. A one-off product has to encode first, so it needs a later peer to make that pay."""
 _QUIET_SHARE, _LEAST_QUIET, _MOST_QUIET = 0.75, 0.5e-3, 10e-3
-"""No product ends before the leads do, so for most of their time a result need not be reported."""
+"""No product ends before the first lead does, so until then its results need not be reported."""
 _SLOWEST_RATES = (1e9, 5e10)
 """Multiply-adds a second that even a slow CPU, and a slow GPU, manage."""
 

@@ -13,7 +13,9 @@ from typing import TYPE_CHECKING, NoReturn
 from gpucode.errors import GpucodeError
 from gpucode.runtime.daemon_shield import raise_shield
 from gpucode.runtime.launch_environment import SUPERVISED, claim_rank, launched_ranks
-from gpucode.runtime.pool import log
+from gpucode.runtime.pool import LEAST_SECONDS_TO_LOSE, log
+from gpucode.runtime.quorum import Quorum
+from gpucode.runtime.transports.base import Backoff, rest
 from gpucode.runtime.transports.local import end_threads
 
 if TYPE_CHECKING:
@@ -65,8 +67,14 @@ def _connect_to_master() -> None:
     with suppress(MPI.Exception):  # A death shows again at the next message.
         if world.rank:
             world.Recv(bytearray(), 0)
-        else:
-            MPI.Request.Waitall([world.Issend(b"", rank) for rank in range(1, world.size)])
+            return
+        sends = [world.Issend(b"", rank) for rank in range(1, world.size)]
+        quorum, backoff, done = Quorum(len(sends), LEAST_SECONDS_TO_LOSE), Backoff(), 0
+        while done < len(sends) and quorum.seconds_left():
+            if received := MPI.Request.Testsome(sends):
+                done += len(received)
+                quorum.note_progress(done)
+            rest(backoff.interval())
 
 
 def _serve_and_exit() -> NoReturn:

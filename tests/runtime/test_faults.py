@@ -201,3 +201,19 @@ def test_closing_an_operator_frees_the_workers_memory_at_once(tmp_path):
             time.sleep(0.05)
     """
     execute(*GPUCODE, "run", "-n", 6, script_with(tmp_path, body))
+
+
+def test_a_worker_that_freezes_as_soon_as_mpi_has_started(tmp_path):
+    hook = """
+        import os, signal
+        if "2" in (os.environ.get("PMIX_RANK"), os.environ.get("PMI_RANK")):
+            from gpucode.runtime import world
+            world.claim_rank = lambda: os.kill(os.getpid(), signal.SIGSTOP)
+    """
+    (tmp_path / "sitecustomize.py").write_text(textwrap.dedent(hook))
+    body = """
+        assert_is_product(cluster.matmul(A, x), A, x)
+        assert [pid is None for pid in pids] == [False, True, False]
+    """
+    script = script_with(tmp_path, body)
+    execute(*GPUCODE, "run", "-n", 4, script, env={"PYTHONPATH": str(tmp_path)}, timeout=60)
