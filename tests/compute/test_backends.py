@@ -19,7 +19,10 @@ def backend(device):
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize(
     ("count", "outputs", "width"),
-    [(13, 1, 1), (13, 3, 7), (1, 4, 4100), (13, 12, 600), (13, 19, 36), (129, 2, 9), (300, 7, 8)],
+    [
+        *[(13, 1, 1), (13, 3, 7), (13, 4, 64), (13, 12, 600), (13, 19, 36)],
+        *[(1, 4, 4100), (129, 2, 9), (300, 7, 8)],
+    ],
 )
 @pytest.mark.parametrize("on_grid", [False, True])
 def test_mix_scales_pads_and_leaves_the_rest_alone(backend, dtype, count, outputs, width, on_grid):
@@ -155,7 +158,7 @@ def uneven_rows(rows, columns, dtype, seed):
 def test_one_launch_runs_a_whole_group(dtype, kind, columns, vectors):
     backend = open_backend("gpu", 0, own_stream=True)
     if kind == "dense":
-        lefts = [random_matrix((rows, columns), dtype, rows) for rows in (70, 0, 1, 69)]
+        lefts = [random_matrix((rows, columns), dtype, rows) for rows in (300, 0, 1, 299)]
     else:
         lefts = [uneven_rows(rows, columns, dtype, rows) for rows in (8000, 0, 1, 7000)]
     right, rows = random_matrix((vectors, columns), dtype), sum(left.shape[0] for left in lefts)
