@@ -19,7 +19,6 @@ from itertools import compress
 from typing import NamedTuple, TypeAlias
 
 import numpy as np
-from numpy.typing import NDArray
 
 from gpucode.codes.decoding import SINGULAR, Solution
 from gpucode.runtime.schedule import CODED, Schedule
@@ -93,10 +92,10 @@ class Referee:
         self._start = now
         self._actions: list[Action] = []
         self._known = bytearray(schedule.block_count)
-        # For each system, its missing blocks less its coded results.
-        self._lacking = [len(system.blocks) for system in schedule.systems]
+        self._known_flags = np.frombuffer(self._known, np.bool_)
+        self._missing = [len(system.blocks) for system in schedule.systems]
         self._rows: list[list[int]] = [[] for _ in schedule.systems]
-        self._short = len(schedule.systems)  # Systems that lack any.
+        self._short = len(schedule.systems)  # Systems with fewer rows than missing blocks.
         self._changed = set(range(len(schedule.systems)))
         self._solved: dict[int, Solution | None] = {}
 
@@ -125,7 +124,7 @@ class Referee:
 
     def on_results(self, worker: int, subtasks: Iterable[int], now: float) -> None:
         """Repeated and reordered results do no harm."""
-        self._heard[worker] = now
+        self.on_sign_of_life(worker, now)
         schedule, new = self.schedule, self._to_do[worker].intersection(subtasks)
         if not new:
             return
@@ -155,7 +154,9 @@ class Referee:
         """The master has this block, from a worker, by recomputing it, or because it is empty."""
         if not self._known[block]:
             self._known[block] = True
-            self._note_gain(self.schedule.system_of_block[block])
+            system = self.schedule.system_of_block[block]
+            self._missing[system] -= 1
+            self._note_gain(system)
             if self._skips and self._released:
                 self._skip_copies((block,))
 
@@ -217,8 +218,7 @@ class Referee:
 
     def _note_gain(self, system: int) -> None:
         self._changed.add(system)
-        self._lacking[system] -= 1
-        if not self._lacking[system]:
+        if len(self._rows[system]) == self._missing[system]:
             self._short -= 1
 
     def _skip_copies(self, blocks: Iterable[int]) -> None:
@@ -231,22 +231,19 @@ class Referee:
 
     def _solve_all(self) -> bool:
         """Solve what has changed, starting with the systems that failed before."""
-        if len(self._changed | self._solved.keys()) < len(self._lacking):
+        if len(self._changed | self._solved.keys()) < len(self._missing):
             return False
         for index in sorted(self._changed, key=self._solved.__contains__):
             self._changed.remove(index)
             self._solved.pop(index, None)
             solution = None
-            if self._lacking[index] + len(self._rows[index]):
+            if self._missing[index]:
                 system = self.schedule.systems[index]
-                solution = system.solve(self._rows[index], self._known_flags(), self._limit)
+                solution = system.solve(self._rows[index], self._known_flags, self._limit)
                 if solution is None:
                     return False
             self._solved[index] = solution
         return True
-
-    def _known_flags(self) -> NDArray[np.bool_]:
-        return np.frombuffer(self._known, np.bool_)
 
     def _release_time(self) -> float:
         if self._released or self._policy.hold_back is None:
@@ -303,7 +300,7 @@ class Referee:
 
     def _unreachable_block(self, reporting: Iterable[int]) -> int | None:
         schedule = self.schedule
-        known = self._known_flags().copy()
+        known = self._known_flags.copy()
         rows = [list(received) for received in self._rows]
         for worker in reporting:
             for subtask in self._to_do[worker]:
