@@ -50,19 +50,24 @@ class Assembly:
         if done.results is None:
             return
         schedule, results = self._schedule, self._home.adopt(done.results)
-        # A lead's blocks are adjacent, so those that came together go into place as one.
-        whole = len(done.subtasks) == 1 or done.subtasks[-1] < schedule.leads[member]
-        top = 0
-        for subtask in done.subtasks[:1] if whole else done.subtasks:
+        if done.subtasks[-1] < schedule.leads[member]:
+            # A lead's blocks are adjacent, so those that came together go into place as one.
+            self._waiting[schedule.blocks[member][done.subtasks[0]]] = results
+        else:
+            self._add_apart(member, done.subtasks, results)
+        if self.target is None and not self.is_sparse:
+            self._place_waiting()
+
+    def _add_apart(self, member: int, subtasks: tuple[int, ...], results: Matrix) -> None:
+        schedule, top = self._schedule, 0
+        for subtask in subtasks:
             bottom = top + self._left.height(schedule.left[member].factors[subtask])
-            result = results if whole else results[top:bottom]
+            result = results if len(subtasks) == 1 else results[top:bottom]
             if (block := schedule.blocks[member][subtask]) == CODED:
                 self._coded[member * schedule.subtasks + subtask] = result
             else:
                 self._waiting[block] = result
             top = bottom
-        if self.target is None and not self.is_sparse:
-            self._place_waiting()
 
     def recompute(self, block: int) -> None:
         a, b = divmod(block, self._schedule.column_blocks)
