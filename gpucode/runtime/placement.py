@@ -31,8 +31,6 @@ class Operand:
         self.source = source
         self.bounds = source.bounds(blocks)
         self.key = new_number()
-        self.is_stacked = False
-        """Whether a worker is to keep its blocks in one array. It must get them in one shipment."""
         self._pool = pool
         self._background = background
         self._in_place = pool.transport.shares_memory and source.lies_on(pool.backend)
@@ -67,21 +65,23 @@ class Operand:
         return self._pool.backend.adopt(self.source.norms.length.astype(self.source.scales.dtype))
 
     def ship(
-        self, worker: int, share: Share, subtasks: slice, columns: Array | None = None
+        self,
+        worker: int,
+        share: Share,
+        subtasks: slice,
+        columns: Array | None = None,
+        *,
+        stacked: bool = False,
     ) -> None:
-        """Send what these subtasks need and earlier ones do not, narrowed to `columns`."""
+        """Send what these subtasks need and earlier ones do not, narrowed to `columns`.
+
+        With `stacked`, the worker keeps the blocks in one array, so these must be all of them.
+        """
         earlier = set(share.factors[: subtasks.start or 0])
         factors = [f for f in dict.fromkeys(share.factors[subtasks]) if f not in earlier]
         if factors:
-            stacked = self.is_stacked and not self._lies_with(worker)
             loads = self._loads(share, factors, columns, stacked=stacked)
             self._pool.ship(worker, Shipment(self.key, loads, self._background))
-
-    def _lies_with(self, worker: int) -> bool:
-        """Whether the worker keeps views of the source, as one of several GPUs may."""
-        hello, master = self._pool.peers[worker].hello, self._pool.backend
-        is_beside = hello is not None and (hello.pid, hello.device) == (os.getpid(), master.name)
-        return is_beside and self.source.lies_on(master)
 
     def _loads(
         self, share: Share, factors: list[int], columns: Array | None, *, stacked: bool
@@ -163,13 +163,21 @@ class Placement:
         """The latest measurement, by the width of the right operand."""
 
     def ship(self, member: int, subtasks: slice) -> None:
-        share = self.schedule.left[member]
-        self.left.ship(self.members[member], share, subtasks, self.columns[member])
+        worker, share = self.members[member], self.schedule.left[member]
+        stacked = self._is_worth_stacking(worker)
+        self.left.ship(worker, share, subtasks, self.columns[member], stacked=stacked)
+
+    def _is_worth_stacking(self, worker: int) -> bool:
+        """A GPU takes adjacent blocks in one library call. Views of the source already are."""
+        source, master = self.left.source, self.pool.backend
+        if not self.is_resident or self.is_exact or source.sparse or master is CPU:
+            return False
+        hello = self.pool.peers[worker].hello
+        is_beside = hello is not None and (hello.pid, hello.device) == (os.getpid(), master.name)
+        return not (is_beside and source.lies_on(master))
 
     def make_resident(self, *, exact: bool) -> None:
         self.is_resident, self.is_exact = True, exact
-        # A GPU takes adjacent blocks in one library call.
-        self.left.is_stacked = not (exact or self.left.source.sparse or self.pool.backend is CPU)
         for member in range(len(self.members)):
             self.ship(member, slice(None))
 
