@@ -78,11 +78,11 @@ def make_plan(
     largest = max(graph.nodes, key=lambda name: graph.nodes[name].state)
     states = sum(node.state for node in graph.nodes.values())
     caps = {max(1, graph.nodes[largest].state, min(states, int(cache * s))) for s in STATE_SHARES}
-    divisions = [partition(graph, cap) for cap in sorted(caps, reverse=True)]
+    partitions = (partition(graph, cap) for cap in sorted(caps, reverse=True))
+    divisions = [(parts, build_stages(parts)) for parts in partitions]
 
     plans = []
-    for parts, sides in product(divisions, SIDES[device]):
-        stages = build_stages(parts)
+    for (parts, stages), sides in product(divisions, SIDES[device]):
         for items in [tile] if tile else _tiles(stages, step, batch, device):
             layout = Layout(stages, items // step, sides)
             # The CPU's cache is no hard limit, so a tile that overflows it is merely slower.
