@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, nullcontext
 from itertools import accumulate
 from types import ModuleType
 from typing import TypeVar, overload
@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 from gpucode.compute.arrays import Array, Kind, Matrix, device_name, is_sparse, real_dtype
 from gpucode.compute.long_sums import SparseRuns
 from gpucode.compute.pending import OVER, Pending
+from gpucode.compute.terms import Left, Term
 from gpucode.compute.tiles import Tiles, describe
 from gpucode.errors import OutOfMemoryError
 
@@ -28,7 +29,7 @@ LARGEST_GROUP = 32
 class Group:
     """The left factors of subtasks that one call starts, for any right factor of one shape."""
 
-    def __init__(self, lefts: Sequence[Matrix]) -> None:
+    def __init__(self, lefts: Sequence[Left]) -> None:
         self.lefts = lefts
         self.row_bounds = list(accumulate((left.shape[0] for left in lefts), initial=0))
         """Where each one's rows of the result begin, and where the last one's end."""
@@ -130,12 +131,16 @@ class Backend(ABC):
         """Prepared in its turn. It shares the memory of `left` where it can."""
         return left.T
 
+    def term(self, block: Matrix) -> Term:
+        """Of a prepared block on this device."""
+        return Term(block)
+
     @abstractmethod
-    def group(self, lefts: Sequence[Matrix], right: Matrix, *, exact: bool) -> Group:
+    def group(self, lefts: Sequence[Left], right: Matrix, *, exact: bool) -> Group:
         """The first of up to `LARGEST_GROUP` lefts, and as many of the next as can start with it.
 
-        With `exact`, a result's bits depend neither on what else is in its group nor on the number
-        of threads. It never waits.
+        Terms come only with terms of their kind. With `exact`, a result's bits depend neither on
+        what else is in its group nor on the number of threads. It never waits.
         """
 
     @abstractmethod
@@ -146,21 +151,48 @@ class Backend(ABC):
         """
 
     @overload
-    def multiply(self, left: Matrix, right: Matrix, *, exact: bool = False) -> Array: ...
+    def multiply(self, left: Left, right: Matrix, *, exact: bool = False) -> Array: ...
     @overload
+    def multiply(self, left: Left, right: Matrix, *, keep_sparse: bool, exact: bool) -> Matrix: ...
     def multiply(
-        self, left: Matrix, right: Matrix, *, keep_sparse: bool, exact: bool
-    ) -> Matrix: ...
-    def multiply(
-        self, left: Matrix, right: Matrix, *, keep_sparse: bool = False, exact: bool = False
+        self, left: Left, right: Matrix, *, keep_sparse: bool = False, exact: bool = False
     ) -> Matrix:
         """`left @ right.T`, by the same arithmetic as a subtask."""
-        left, right = self.prepare(self.adopt(left)), self.adopt(right)
+        left = left if isinstance(left, Term) else self.prepare(self.adopt(left))
         shape = (left.shape[0], right.shape[0])
         out = None if keep_sparse else self.empty(shape, left.dtype)
-        batch = self.start(self.group([left], right, exact=exact), right, out)
+        batch = self._start_one(left, self.adopt(right), out, exact=exact)
         self.synchronize()
         return batch.result
+
+    def _start_one(self, left: Left, right: Matrix, out: Array | None, *, exact: bool) -> Batch:
+        return self.start(self.group([left], right, exact=exact), right, out)
+
+    def _term_by_products(
+        self, term: Term, right: Matrix, out: Array | None, *, exact: bool
+    ) -> Matrix:
+        """For the terms that no kernel takes in one pass. Call it inside `active()`."""
+        block, conjugates = term.block, term.span is None and term.dtype.kind == "c"
+        if out is not None and 0 in block.shape:
+            out.fill(0)
+            return out
+        stays_sparse = is_sparse(block) and is_sparse(right)
+        if term.span is not None:
+            with self.sparse_calls() if is_sparse(right) else nullcontext():
+                vectors = right[:, slice(*term.span)]
+        else:
+            shape = (block.shape[0], right.shape[0])
+            space = None if stays_sparse else self.empty(shape, block.dtype)
+            inner = self._start_one(block, right, space, exact=exact).result
+            vectors = (inner.conj() if conjugates else inner).T
+        by_columns = self.transposed(block) if term.by_columns is None else term.by_columns
+        product = self._start_one(by_columns, vectors, out, exact=exact).result
+        if conjugates:
+            values = product.data if is_sparse(product) else product
+            self.xp.conjugate(values, out=values)
+        if is_sparse(block) or is_sparse(right):
+            self.synchronize()  # What sparse calls allocate belongs to another stream.
+        return product
 
     def mix(
         self, weights: NDArray[np.float64], inputs: Sequence[Tiles], outputs: Sequence[Tiles]

@@ -1,11 +1,17 @@
 """Sharing the cores out, so that workers do not each start a BLAS thread for every core."""
 
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from functools import cache
 from threading import Lock
 from typing import Any
+
+import numpy as np
+
+WORTH_THREADS = 1 << 21
+"""Multiply-adds of a matrix times a vector."""
 
 _lock = Lock()
 _users = 0
@@ -63,3 +69,17 @@ def _start_afresh() -> None:
 
 
 os.register_at_fork(after_in_child=_start_afresh)
+
+
+def threads_for(work: int) -> int:
+    """At most as many as BLAS would have used."""
+    return 1 if work < WORTH_THREADS else min(allowed_threads(), 2 * work // WORTH_THREADS)
+
+
+def share_out(work: Callable[..., None], parts: Sequence[object], threads: int) -> None:
+    if threads == 1 or len(parts) == 1:
+        for part in parts:
+            work(part)
+        return
+    with ThreadPoolExecutor(threads, initializer=np.seterr, initargs=("ignore",)) as pool:
+        list(pool.map(work, parts))

@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from functools import partial
 from itertools import pairwise, repeat
+from typing import cast
 
 import numpy as np
 import scipy.sparse
@@ -14,10 +15,13 @@ from gpucode.compute.arrays import Array, Kind, Matrix, gpu_index, is_sparse
 from gpucode.compute.backend import Backend, Batch, Group
 from gpucode.compute.blas_threads import usable_cores
 from gpucode.compute.long_sums import LONGEST_RUN, SparseRuns, in_halves
+from gpucode.compute.terms import Left, Term
 
 # `numpy.matmul` keeps the GIL when it writes this few entries, however long their sums are.
 _MATMUL_KEEPS_GIL = 500
 _UNCHECKED_UNDER_A_LIMIT = 1 << 18
+_FUSED_VECTORS = 4
+"""With more, arithmetic takes longer than a second pass over memory does."""
 
 _Subtask = Callable[[Matrix, Array | None], Matrix | None]
 """Of a right factor and `out`. It returns the result only if that is sparse."""
@@ -70,11 +74,24 @@ class CpuBackend(Backend):
             if not self._limits:
                 self._unchecked_bytes = Backend._unchecked_bytes
 
-    def group(self, lefts: Sequence[Matrix], right: Matrix, *, exact: bool) -> Group:
+    def term(self, block: Matrix) -> Term:
+        if _can_be_fused(block):
+            from gpucode.compute import cpu_terms
+
+            cpu_terms.compile_for(block)  # In a product, compiling would look like straggling.
+        return Term(block)
+
+    def group(self, lefts: Sequence[Left], right: Matrix, *, exact: bool) -> Group:
         lefts = lefts[:1] if is_sparse(right) else lefts
         return _Planned(lefts, [self._plan(left, right, exact=exact) for left in lefts])
 
-    def _plan(self, left: Matrix, right: Matrix, *, exact: bool) -> _Subtask:
+    def _plan(self, left: Left, right: Matrix, *, exact: bool) -> _Subtask:
+        if isinstance(left, Term):
+            if is_sparse(right) or right.shape[0] > _FUSED_VECTORS or not _can_be_fused(left.block):
+                return partial(self._term_by_products, left, exact=exact)
+            from gpucode.compute import cpu_terms
+
+            return cast(_Subtask, cpu_terms.FusedTerm(left))
         if is_sparse(right):
             return partial(self._multiply_sparse, left)
         if is_sparse(left):
@@ -106,7 +123,7 @@ class CpuBackend(Backend):
 
 
 class _Planned(Group):
-    def __init__(self, lefts: Sequence[Matrix], subtasks: list[_Subtask]) -> None:
+    def __init__(self, lefts: Sequence[Left], subtasks: list[_Subtask]) -> None:
         super().__init__(lefts)
         self.subtasks = subtasks
 
@@ -125,6 +142,11 @@ class _OneByOne(Batch):
 def _run(subtask: _Subtask, right: Matrix, out: Array | None) -> Matrix:
     result = subtask(right, out)
     return result if out is None else out  # type: ignore[return-value]  # See `_Subtask`.
+
+
+def _can_be_fused(block: Matrix) -> bool:
+    is_by_rows = block.format == "csr" if is_sparse(block) else block.flags.c_contiguous
+    return is_by_rows and 0 not in block.shape
 
 
 def _write_product(times: Callable[[Array], Array], right: Array, out: Array) -> None:

@@ -49,6 +49,11 @@ def work(entries: int, columns: int) -> int:
     return entries * max(columns, _COLUMNS_AT_MEMORY_RATE)
 
 
+def worth_a_call(entries: int, columns: int) -> int:
+    """How many blocks of this size it takes."""
+    return -(-_WORTH_A_CALL // max(1, work(entries, columns)))
+
+
 def calls(left: cupy.ndarray, out: cupy.ndarray) -> int:
     """About how many `multiply` makes."""
     char, terms = real_dtype(out.dtype).char, left.shape[1]

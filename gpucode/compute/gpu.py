@@ -3,7 +3,7 @@
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from functools import cache, partial
-from itertools import takewhile
+from itertools import pairwise, takewhile
 from typing import TypeVar, cast
 
 import cupy
@@ -19,6 +19,7 @@ from gpucode.compute.gpu_lanes import LibraryCall, borrow_lane, helper_of
 from gpucode.compute.gpu_streams import OnStream, is_idle
 from gpucode.compute.ordered import OrderedGroup, OrderedLauncher
 from gpucode.compute.pending import OVER, Pending
+from gpucode.compute.terms import Left, Term
 
 T = TypeVar("T")
 
@@ -151,7 +152,15 @@ class GpuBackend(Backend):
             by_rows = left.T.tocsr()  # Our kernels would otherwise need atomic sums.
         return self.prepare(by_rows)
 
-    def group(self, lefts: Sequence[Matrix], right: Matrix, *, exact: bool) -> Group:
+    def term(self, block: Matrix) -> Term:
+        return Term(block, self.transposed(block) if is_sparse(block) else None)
+
+    def group(self, lefts: Sequence[Left], right: Matrix, *, exact: bool) -> Group:
+        if isinstance(lefts[0], Term):
+            return _ByProducts(cast(Sequence[Term], lefts), right, exact=exact)
+        return self._group_of_matrices(cast(Sequence[Matrix], lefts), right, exact=exact)
+
+    def _group_of_matrices(self, lefts: Sequence[Matrix], right: Matrix, *, exact: bool) -> Group:
         vectors, planner = right.shape[0], ordered_plans.planner_for(lefts[0], right)
         with self.active():
             if planner:
@@ -187,8 +196,13 @@ class GpuBackend(Backend):
                 assert out is not None
                 cublas.multiply(handle, group.matrix, right, out)
                 return LibraryCall(out, group, right)
+            if isinstance(group, _ByProducts):
+                for term, rows in zip(group.terms, pairwise(group.row_bounds), strict=True):
+                    place = None if out is None else out[slice(*rows)]
+                    product = self._term_by_products(term, right, place, exact=group.is_exact)
+                return LibraryCall(product if out is None else out, group, right)
             with self.sparse_calls():
-                lefts = group.lefts
+                lefts = cast(Sequence[Matrix], group.lefts)
                 left = self.sparse.vstack(lefts, format="csr") if lefts[1:] else lefts[0]
                 product = self._multiply_sparse(left, right, out)
             return LibraryCall(product, group, right)
@@ -200,6 +214,15 @@ class GpuBackend(Backend):
     def row_sums(self, matrix: Array) -> NDArray[np.float64]:
         with self.active():
             return gpu_kernels.row_sums(matrix)
+
+
+class _ByProducts(Group):
+    """Terms that are each one or two ordinary products. They end together, so they are few."""
+
+    def __init__(self, terms: Sequence[Term], right: Matrix, *, exact: bool) -> None:
+        count = 1 if is_sparse(right) else cublas.worth_a_call(terms[0].block.size, right.shape[0])
+        self.terms, self.is_exact = terms[:count], exact
+        super().__init__(self.terms)
 
 
 @cache

@@ -5,8 +5,7 @@ number belongs to the whole process, and anyone may change it at any time. So a 
 calls that are too small to be shared out, and threads of our own take whole parts of the result.
 """
 
-from collections.abc import Callable, Iterator
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Iterator
 from itertools import product
 from typing import NamedTuple
 
@@ -14,7 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from gpucode.compute.arrays import real_dtype
-from gpucode.compute.blas_threads import allowed_threads
+from gpucode.compute.blas_threads import WORTH_THREADS, share_out, threads_for
 from gpucode.compute.long_sums import LONGEST_RUN, in_halves
 
 # OpenBLAS keeps to one thread up to 10,000 terms of a dot product, 9,216 entries of a real matrix
@@ -27,8 +26,6 @@ _SHORT_ROW, _MANY_ROWS = 128, 2048
 """For many short rows, a call for each would cost more than the row."""
 _SUMS_TO_RELEASE_GIL = 1024
 """`vecdot` keeps it for up to 500 sums, however long they are."""
-_WORTH_THREADS = 1 << 21
-"""Multiply-adds of a matrix times a vector. Tiles do about eight in the time of one of those."""
 
 
 class _Tiles(NamedTuple):
@@ -72,9 +69,9 @@ def _by_rows(left: NDArray, vector: NDArray, out: NDArray) -> None:
             runs = left[rows, :whole].reshape(-1, whole // run, run)
             out[rows] += np.vecdot(vector[:whole].conj().reshape(-1, run), runs).sum(axis=1)
 
-    threads = _threads_for(left.size)
+    threads = threads_for(left.size)
     step = -(-len(left) // threads)
-    _share_out(multiply_rows, [slice(i, i + step) for i in range(0, len(left), step)], threads)
+    share_out(multiply_rows, [slice(i, i + step) for i in range(0, len(left), step)], threads)
 
 
 def _by_tiles(left: NDArray, columns: NDArray, out: NDArray) -> None:
@@ -95,11 +92,12 @@ def _by_tiles(left: NDArray, columns: NDArray, out: NDArray) -> None:
         assert total is not None
         place[...] = total.transpose(0, 2, 1, 3).reshape(place.shape)
 
+    # A tile does about eight multiply-adds in the time of one with a vector.
     panel_columns, work_of_row = min(width, _PANEL_COLUMNS), terms * max(1, width // 8)
-    panel_rows = max(_PANEL_COLUMNS, _WORTH_THREADS // work_of_row)
+    panel_rows = max(_PANEL_COLUMNS, WORTH_THREADS // work_of_row)
     by_rows = _cut(len(left), down, min(panel_rows, _PANEL_ENTRIES // panel_columns) // down)
     panels = list(product(by_rows, _cut(width, across, panel_columns // across)))
-    _share_out(multiply_panel, panels, _threads_for(len(left) * work_of_row))
+    share_out(multiply_panel, panels, threads_for(len(left) * work_of_row))
 
 
 def _cut(length: int, size: int, at_a_time: int) -> Iterator[_Tiles]:
@@ -110,17 +108,3 @@ def _cut(length: int, size: int, at_a_time: int) -> Iterator[_Tiles]:
         yield _Tiles(slice(start, stop), (stop - start) // size, size)
     if whole < length:
         yield _Tiles(slice(whole, length), 1, length - whole)
-
-
-def _threads_for(work: int) -> int:
-    """At most as many as BLAS would have used."""
-    return 1 if work < _WORTH_THREADS else min(allowed_threads(), 2 * work // _WORTH_THREADS)
-
-
-def _share_out(work: Callable[..., None], parts: list, threads: int) -> None:
-    if threads == 1 or len(parts) == 1:
-        for part in parts:
-            work(part)
-        return
-    with ThreadPoolExecutor(threads, initializer=np.seterr, initargs=("ignore",)) as pool:
-        list(pool.map(work, parts))
