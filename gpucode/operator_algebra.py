@@ -8,7 +8,7 @@ from typing import Any, NoReturn, Self, cast
 import numpy as np
 from scipy.sparse.linalg import LinearOperator
 
-from gpucode.arrays import dtypes, labels, operands
+from gpucode.arrays import dlpack, dtypes, labels, operands
 from gpucode.compute.arrays import Array, Matrix, gpu_index, is_plain, is_sparse
 from gpucode.compute.devices import CPU, backend_holding
 
@@ -18,7 +18,8 @@ class BaseOperator(LinearOperator):
 
     Each method takes the shapes that it takes in the installed SciPy. SciPy's own methods would
     turn every argument into a NumPy array, but here masks and labels are checked, and results have
-    the kind of the other operand, so CuPy vectors stay on the GPU.
+    the kind of the other operand, so CuPy vectors stay on the GPU. Products with
+    PyTorch tensors also take the batches of `torch.matmul`, and are differentiable.
     """
 
     __pandas_priority__ = 5000  # Above a DataFrame's, so that `frame * op` is left to us.
@@ -75,7 +76,10 @@ class BaseOperator(LinearOperator):
             if x.ndim == 1:
                 return backend_holding(x).adopt(self._apply(x[:, None])).ravel()
             return backend_holding(x).adopt(self._apply(x))
-        return super().__matmul__(x)
+        return self._multiply_tensor("dot", x) if dlpack.is_tensor(x) else super().__matmul__(x)
+
+    def __rmatmul__(self, x: Any) -> Any:
+        return self.T._multiply_tensor("rdot", x) if dlpack.is_tensor(x) else super().__rmatmul__(x)
 
     def dot(self, x: Any, out: Any = None) -> Any:
         """`self * x`. The product with an array goes into `out`, if that is given."""
@@ -117,6 +121,8 @@ class BaseOperator(LinearOperator):
 
     def _multiply(self, method: str, x: Any, out: Any = None) -> Any:
         """One round for all the vectors that SciPy's `method` finds in `x`."""
+        if dlpack.is_tensor(x):
+            return self._multiply_tensor(method, x, out)
         operand = operands.accept_batch(x, "x")
         shape = self._rules.result_shape(method, operand.shape)
         dtype = self._result_dtype(operand)
@@ -134,6 +140,11 @@ class BaseOperator(LinearOperator):
         result = destination.deliver(product)
         is_legacy = isinstance(x, np.matrix) and method in ("matvec", "matmat")
         return result.view(np.matrix) if is_legacy else result
+
+    def _multiply_tensor(self, method: str, x: Any, out: Any = None) -> Any:
+        from gpucode import autograd
+
+        return autograd.multiply(self, method, x, out)
 
     def _check_labels(self, x: Any, summed: int) -> None:
         if self._axes:

@@ -17,9 +17,17 @@ def is_tensor(value: object) -> bool:
 
 def to_array(value: Any, name: str) -> Array:
     if is_tensor(value):
-        _check_tensor(value, name)
-        value = value.resolve_conj().resolve_neg()
+        from gpucode.arrays import tensors
+
+        value = tensors.as_constant(value, name)
+    return view(value, name)
+
+
+def view(value: Any, name: str) -> Array:
+    """CuPy's current stream waits for whatever is still writing it."""
     try:
+        if is_tensor(value) and value.is_cpu:  # Asking it by DLPack takes microseconds.
+            return np.from_dlpack(value)
         device, index = value.__dlpack_device__()
         if device != _CUDA:
             return np.from_dlpack(value)
@@ -32,33 +40,8 @@ def to_array(value: Any, name: str) -> Array:
         raise TypeError(f"{name} ({kind}) cannot be read as an array: {error}") from None
 
 
-def _check_tensor(tensor: Any, name: str) -> None:
-    torch = sys.modules["torch"]
-    if tensor.requires_grad:
-        raise ValueError(f"{name} requires gradients, which would be lost: pass {name}.detach()")
-    dtype = tensor.dtype
-    if isinstance(tensor, torch.masked.MaskedTensor):
-        cause, remedy = "has a mask, which would be lost", "to_tensor(0)"
-    elif tensor.is_nested:
-        cause, remedy = "is a nested tensor", "to_padded_tensor(0)"
-    elif tensor.layout != torch.strided:
-        cause = f"has the layout {tensor.layout}"
-        remedy = "to_dense(), or a SciPy or CuPy sparse matrix of its entries"
-    elif tensor.is_quantized:
-        cause, remedy = "is quantized", "dequantize()"
-    elif dtype.is_floating_point and dtype.itemsize < 4 and dtype != torch.float16:
-        cause, remedy = f"is {dtype}, which NumPy lacks", "float()"
-    elif dtype == torch.complex32:
-        cause, remedy = f"is {dtype}, which NumPy lacks", "cfloat()"
-    else:
-        return
-    raise TypeError(f"{name} {cause}: pass {name}.{remedy}")
-
-
 def to_writable_array(out: Any) -> Array:
     """Writing to it changes `out`, unless its flags say that it is read-only."""
-    if is_tensor(out) and (out.is_conj() or out.is_neg()):
-        raise ValueError("out is a lazily conjugated or negated tensor, which cannot be written")
     array = to_array(out, "out")
     # A producer may export a copy, and only recent ones can be asked not to. Two copies differ.
     if array.size and address(to_array(out, "out")) != address(array):
@@ -71,10 +54,10 @@ def to_writable_array(out: Any) -> Array:
     if (cause := _why_always_read_only(out)) is None:
         return array
     # The buffer protocol and `__array__` can say what DLPack could not.
-    view = np.asarray(out)
-    if (address(view), view.shape, view.dtype) != (address(array), array.shape, array.dtype):
+    other = np.asarray(out)
+    if (address(other), other.shape, other.dtype) != (address(array), array.shape, array.dtype):
         raise ValueError(f"out cannot be written, because {cause}, or pass a NumPy array")
-    return view
+    return other
 
 
 def _why_always_read_only(producer: Any) -> str | None:

@@ -1,7 +1,6 @@
 """The caller's arrays: checking them on the way in, and giving the result their kind."""
 
-import sys
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import scipy.sparse
@@ -11,6 +10,9 @@ from gpucode.arrays.dtypes import result_dtype
 from gpucode.compute.arrays import Array, Matrix, Sparse, gpu_index, is_sparse
 from gpucode.compute.backend import Backend
 from gpucode.compute.devices import CPU, backend_holding
+
+if TYPE_CHECKING:
+    from gpucode.arrays.tensors import TensorDestination
 
 
 def accept(value: Any, name: str) -> Matrix:
@@ -52,6 +54,8 @@ def product_shape(a: tuple[int, ...], b: tuple[int, ...]) -> tuple[int, ...]:
 class Destination:
     """Where and as what the caller gets the result. It checks `out` before any work is done."""
 
+    _tensor: "TensorDestination | None" = None
+
     def __init__(
         self,
         shape: tuple[int, ...],
@@ -63,15 +67,21 @@ class Destination:
         self._shape, self._given, self._out = shape, given, out
         self._backend: Backend = CPU
         self._is_numpy = type(given[0]) is type(given[-1]) is np.ndarray
-        if out is not None:
+        if out is not None and not dlpack.is_tensor(out):
             self._out_array = _writable(out, shape, dtype)
             self._backend = backend_holding(self._out_array)
-        elif not self._is_numpy:
+        elif out is not None or not self._is_numpy:
             self._backend = next(
                 (backend_holding(m) for m in accepted if gpu_index(m) is not None), CPU
             )
+            if out is not None or any(map(dlpack.is_tensor, given)):
+                from gpucode.arrays import tensors
+
+                self._tensor = tensors.TensorDestination(shape, dtype, given, accepted, out)
 
     def deliver(self, product: Matrix) -> Any:
+        if self._tensor:
+            return self._tensor.deliver(self._as_array(product))
         if self._out is not None:
             return self._write(product)
         if self._is_numpy and self._shape and type(product) is np.ndarray:
@@ -85,19 +95,19 @@ class Destination:
             legacy = isinstance(self._given[0], scipy.sparse.spmatrix)
             kind = scipy.sparse.csr_matrix if legacy else scipy.sparse.csr_array
             return kind(CPU.adopt(product))
-        product = self._backend.adopt(product).reshape(self._shape)
-        if any(map(dlpack.is_tensor, self._given)):
-            with self._backend.active():
-                return sys.modules["torch"].from_dlpack(product)
+        product = self._as_array(product)
         return product[()] if not self._shape and self._backend is CPU else product
+
+    def _as_array(self, product: Matrix) -> Array:
+        array = self._backend.adopt(_dense(product) if is_sparse(product) else product)
+        return array.reshape(self._shape)
 
     def _write(self, product: Matrix) -> Any:
         if type(product) is type(self._out_array) is np.ndarray:
             self._out_array[...] = product.reshape(self._shape)
             return self._out
-        product = self._backend.adopt(_dense(product) if is_sparse(product) else product)
         with self._backend.active():
-            self._out_array[...] = product.reshape(self._shape)
+            self._out_array[...] = self._as_array(product)
         self._backend.synchronize()
         return self._out
 

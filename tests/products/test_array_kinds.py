@@ -1,4 +1,4 @@
-"""CuPy, PyTorch and other DLPack arrays."""
+"""CuPy and other DLPack arrays."""
 
 import numpy as np
 import pytest
@@ -11,7 +11,6 @@ from gpucode.arrays import operands
 from gpucode.compute.arrays import address
 
 A, B = random_matrix((300, 200)), random_matrix((200, 400), seed=1)
-CUDA_TENSORS = [pytest.mark.gpu, pytest.mark.card("PyTorch does not use CuPy")]
 
 
 class Producer:
@@ -69,23 +68,6 @@ def test_a_dlpack_out_is_written_or_refused_with_the_true_cause(left, kind, caus
 def test_a_read_only_dlpack_out_is_refused():
     with pytest.raises((TypeError, ValueError), match=r"read-?only|install 2\.2\.5"):
         gpucode.matmul(A, B[:, 0], out=Producer(np.frombuffer(bytes(8 * 300))))
-
-
-@pytest.mark.parametrize("place", ["cpu", pytest.param("cuda", marks=CUDA_TENSORS)])
-def test_tensors_come_back_as_tensors(cluster, place):
-    torch = pytest.importorskip("torch")
-    left, right = (torch.from_numpy(m).to(place) for m in (A, B))
-    assert address(operands.accept(left, "A")) == left.data_ptr()
-    cluster.stragglers = silent(4, 1)
-    operator, out = cluster.operator(left), torch.empty(300, 400, dtype=left.dtype, device=place)
-    assert cluster.matmul(left, right, out=out) is out
-    for result in (cluster.matmul(left, right), operator @ right, (right.T @ operator.T).T, out):
-        assert result.device == left.device
-        assert_is_product(result.cpu().numpy(), A, B)
-    with pytest.raises(ValueError, match="detach"):
-        cluster.matmul(left.clone().requires_grad_(), right)
-    with pytest.raises(TypeError, match="bfloat16"):
-        cluster.matmul(left.bfloat16(), right)
 
 
 @pytest.mark.gpu
