@@ -18,6 +18,7 @@ from gpucode.master.one_off import OneOff
 from gpucode.master.peer import WorkerRecord
 from gpucode.master.request import Progress
 from gpucode.master.resident import ResidentMatrix
+from gpucode.master.views import Transposed
 from gpucode.report import History, Report, html_table
 from gpucode.stragglers import Model
 from gpucode.transports.mpi.world import join_world
@@ -149,7 +150,7 @@ class Cluster:
             code: Chosen for the matrix if not given.
             exact: Store plain copies instead of mixes: more memory, and the same bits whoever
                 straggles. The default for sparse `A`.
-            transpose: Place the transpose now instead of on its first use.
+            transpose: Place what transposed products need now, instead of on their first use.
         """
 
         from gpucode.operator import Operator
@@ -161,7 +162,7 @@ class Cluster:
         try:
             matrix.place()
             if transpose:
-                matrix.place(transposed=True)
+                Transposed(matrix).place()
         except BaseException:
             made.close()
             raise

@@ -19,6 +19,7 @@ from gpucode.master.loop import Master
 from gpucode.protocol.accuracy import Accuracy, sampled_bound
 from gpucode.protocol.messages import Done, Target
 from gpucode.protocol.schedule import CODED, Schedule
+from gpucode.sources.base import Held
 from gpucode.sources.remote import Remote
 
 _ENTRIES_AT_A_TIME = 1 << 23
@@ -229,6 +230,8 @@ class Assembly:
     ) -> int:
         backend, xp = self._decoder, self._decoder.xp
         left, right, span = self._left.source, self._right.source, slice(*self._right.span(b))
+        assert isinstance(left, Held | Remote)
+        assert isinstance(right, Held)
         values = self._product[xp.asarray(rows), span]
         doubts, floor = accuracy.doubts(
             backend, values, amplifications, left.norms.select(rows), right.norms.select(span)
@@ -238,7 +241,7 @@ class Assembly:
             return 0
         rows, doubts = rows[kept], doubts[xp.asarray(kept)]
         # For a few columns, the sampled sum would read as much memory as recomputing does.
-        if values.shape[1] >= 16 and not (left.sparse or right.sparse or left.is_remote):
+        if values.shape[1] >= 16 and isinstance(left, Held) and not (left.sparse or right.sparse):
             factors = left.take(rows), self._right.block(b)
             bound = sampled_bound(backend, *(cast(Array, factor) for factor in factors))
             doubts &= ~(bound >= floor[xp.asarray(kept)])

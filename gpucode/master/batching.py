@@ -21,7 +21,7 @@ from gpucode.compute.forks import ForkBarrier
 from gpucode.errors import log
 from gpucode.master import signals
 from gpucode.master.multiplier import Multiplier
-from gpucode.master.resident import ResidentMatrix
+from gpucode.master.views import View
 
 _MOST_COLUMNS, _MOST_BYTES = 256, 1 << 28
 _SHARE_FOR_GATHERING, _LEAST_GATHERING, _MOST_GATHERING = 1 / 8, 200e-6, 5e-3
@@ -66,8 +66,7 @@ class _Future(Future):
 class _Waiting(NamedTuple):
     kind: Hashable
     """Equal for those that may share a block."""
-    matrix: ResidentMatrix
-    transposed: bool
+    matrix: View
     columns: Matrix
     deliver: Callable[[Matrix], Any] | None
     callers_stream: AbstractContextManager[object]
@@ -106,11 +105,11 @@ class Batcher:
             master.is_held_here or master.is_inherited or threading.current_thread() is self._thread
         )
 
-    def multiply(self, matrix: ResidentMatrix, transposed: bool, right: Matrix) -> Matrix:
+    def multiply(self, matrix: View, right: Matrix) -> Matrix:
         """A vector that would have to wait its turn shares a block with others."""
         if right.shape[1] > 1 or matrix.is_exact or not self._is_worth_joining:
-            return self._multiplier.multiply(matrix.side(transposed), right)
-        future = self.submit(matrix, transposed, right, None)
+            return matrix.multiply(right)
+        future = self.submit(matrix, right, None)
         try:
             return future.result()
         except BaseException:
@@ -120,8 +119,7 @@ class Batcher:
 
     def submit(
         self,
-        matrix: ResidentMatrix,
-        transposed: bool,
+        matrix: View,
         right: Matrix,
         deliver: Callable[[Matrix], Any] | None,
     ) -> Future:
@@ -130,10 +128,8 @@ class Batcher:
         self._multiplier.check_open()
         right = finished_copy(right)  # The caller may change it as soon as we return.
         is_alone = matrix.is_exact or is_sparse(right)
-        kind = object() if is_alone else (matrix, transposed, right.dtype, device_name(right))
-        waiting = _Waiting(
-            kind, matrix, transposed, right, deliver, as_the_caller(right), _Future(self)
-        )
+        kind = object() if is_alone else (matrix, right.dtype, device_name(right))
+        waiting = _Waiting(kind, matrix, right, deliver, as_the_caller(right), _Future(self))
         allows_threads = self._master.allows_threads
         with signals.Held(), self._changed:
             if self._thread is None and allows_threads:
@@ -227,8 +223,7 @@ class Batcher:
     def _multiply_block(self, block: list[_Waiting]) -> None:
         began = perf_counter()
         try:
-            left = block[0].matrix.side(block[0].transposed)
-            product = self._multiplier.multiply(left, _side_by_side(block), in_background=True)
+            product = block[0].matrix.multiply(_side_by_side(block), in_background=True)
             backend_holding(product).synchronize()
         except Exception as error:
             if len(block) == 1:

@@ -7,11 +7,14 @@ from gpucode import codes
 from gpucode.codes import Code
 from gpucode.master.loop import Master
 from gpucode.master.roster import Roster
+from gpucode.protocol.messages import Form
 from gpucode.sources.base import Source
 
 _MOST_BLOCKS_PER_WORKER, _FEWEST_BLOCKS_TO_MOVE = 10, 5
 _LEAST_ENTRIES_TO_MOVE = {False: 1 << 13, True: 1 << 16}
 """In a block, by whether it is exact. In a round, exact blocks take a call each."""
+_ENTRIES_FOR_A_TERMS_ENTRY, _FEW_ENTRIES = 4, 1 << 15
+"""Terms are light if they are this much smaller than the operands, or this small in all."""
 
 
 class Workload(NamedTuple):
@@ -97,6 +100,15 @@ def for_resident(workers: int, workload: Workload, *, exact: bool, is_remote: bo
         fitting = min(workload.entries // _LEAST_ENTRIES_TO_MOVE[exact], workload.rows) // workers
         u = max(u, min(fitting, _FEWEST_BLOCKS_TO_MOVE))
     return sized(workers, u, exact=exact)
+
+
+def summed_forms(shape: tuple[int, ...], entries: int, code: Code) -> frozenset[Form]:
+    """Each block returns a term as long as a row. A transposed layout sends everyone a column."""
+    rows, columns = shape
+    in_terms = code.blocks[0] * columns
+    if in_terms > max(entries // _ENTRIES_FOR_A_TERMS_ENTRY, _FEW_ENTRIES):
+        return frozenset()
+    return frozenset({"transposed", "gram"} if in_terms < code.n * rows else {"gram"})
 
 
 @lru_cache(maxsize=32)

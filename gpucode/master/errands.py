@@ -17,6 +17,7 @@ from gpucode.master.peer import Shipment
 from gpucode.protocol.messages import (
     Done,
     Failed,
+    Form,
     Loaded,
     Multiply,
     Parcel,
@@ -36,7 +37,7 @@ class Errand(NamedTuple):
     only: NDArray[np.intp] | None = None
     right: Matrix | None = None
     """Transposed. Without one, the rows are only to be seen."""
-    transposed: bool = False
+    form: Form = "plain"
     sparse_result: bool = False
     exact: bool = False
 
@@ -129,8 +130,8 @@ class Errands:
             self.results[number] = multiply_once(order, self._master.transport.backend_beside(None))
 
     def _order(self, number: int, errand: Errand, data: Parcel) -> Multiply:
-        _, _, right, transposed, sparse_result, exact = errand
-        return Multiply(self.key, number, data, right, transposed, sparse_result, exact)
+        _, _, right, form, sparse_result, exact = errand
+        return Multiply(self.key, number, data, right, form, sparse_result, exact)
 
 
 def run_errands(

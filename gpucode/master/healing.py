@@ -10,7 +10,7 @@ from functools import partial
 from time import perf_counter
 
 from gpucode.errors import WorkerError, log
-from gpucode.master.arranging import Arranger, for_sums
+from gpucode.master.arranging import Arranger
 from gpucode.master.errands import Errand, run_errands
 from gpucode.master.layout import Layout, RowBlocks
 from gpucode.master.loop import Master
@@ -19,6 +19,7 @@ from gpucode.master.prepared import Routes
 from gpucode.master.shipping import Shipper
 from gpucode.master.summed_routes import SummedRoutes
 from gpucode.protocol.arrangement import Arrangement
+from gpucode.protocol.messages import Form
 from gpucode.protocol.probation import Probation
 from gpucode.protocol.shares import Speeds
 from gpucode.sources.base import Source
@@ -28,6 +29,7 @@ _FIRST_RETRY, _LONGEST_RETRY, _LONGEST_BAR = 0.5, 60.0, 600.0
 """Seconds after a failure to load. Each further failure doubles the wait."""
 _MOST_TRIES_AT_ONCE = 3
 _USABLE_ROOM = 0.8
+_SUMS: tuple[Form, ...] = ("transposed", "gram")
 
 
 class Upkeep:
@@ -38,8 +40,9 @@ class Upkeep:
     ) -> None:
         self._master, self._roster = master, master.roster
         self.source, self._arranger, self._exact, self._heals = source, arranger, exact, heals
+        self.first_code = arranger.first_code
         self.routes: Routes | None = None
-        self.summed_routes: SummedRoutes | None = None
+        self.routes_by_form: dict[Form, Routes] = {}
         self.blocks = RowBlocks(source, arranger.first_code.blocks[0])
         self._both_ways = False
         self._successor: Layout | None = None
@@ -61,7 +64,7 @@ class Upkeep:
         return self.routes.layout.nbytes if self.routes else 0
 
     def place_both_ways(self) -> None:
-        """Add the plain copies that transposed products need, and wait for them."""
+        """Add the plain copies that sums over the blocks need, and wait for them."""
         if self._both_ways:
             return
         self._discard_successor()
@@ -69,10 +72,10 @@ class Upkeep:
         try:
             if self.routes:
                 layout = self.routes.layout
-                self._place(for_sums(layout.arrangement), layout.members)
+                self._place(self._arranger.for_sums(layout.arrangement), layout.members)
         except BaseException:
             self._discard_successor()
-            self._both_ways = self.summed_routes is not None
+            self._both_ways = "gram" in self.routes_by_form
             raise
 
     def heal(self, now: float) -> None:
@@ -174,9 +177,8 @@ class Upkeep:
             subtasks_as_planned=self._arranger.first_code.subtasks,
         )
         if master.transport.shares_memory:
-            views = source.nbytes if source.lies_on(master.backend) else 0
-            held = current.nbytes if current and keeps_blocks else views
-            master.backend.require(layout.nbytes - held, "placing the operator")
+            needed = self._bytes_to_add(layout, current if keeps_blocks else None)
+            master.backend.require(needed, "placing the operator")
         self._successor, shipper = layout, Shipper(master, layout.left, background=background)
         total, self._successors_wear = 0, {}
         for worker, old in zip(members, earlier, strict=True):
@@ -184,6 +186,13 @@ class Upkeep:
             rows, self._successors_wear[worker] = shipper.ship_holding(layout, worker, old, wear)
             total += rows
         return total
+
+    def _bytes_to_add(self, layout: Layout, current: Layout | None) -> int:
+        """On the master's device, where workers use a dense matrix's plain blocks in place."""
+        source, is_beside = self.source, self.source.lies_on(self._master.backend)
+        if is_beside and not source.sparse:
+            return layout.bytes_in_dense_mixes - (current.bytes_in_dense_mixes if current else 0)
+        return layout.nbytes - (current.nbytes if current else source.nbytes * is_beside)
 
     def _place(self, arrangement: Arrangement, members: tuple[int, ...]) -> None:
         left_out: list[int] = []
@@ -239,15 +248,15 @@ class Upkeep:
         self._discard_layout()
         layout, speeds = self._successor, Speeds()
         self.routes, self.blocks = Routes(self._master, layout, speeds), layout.left
-        if layout.is_both_ways:
-            self.summed_routes = SummedRoutes(self._master, layout, speeds)
+        self.routes_by_form = {"plain": self.routes}
+        for form in _SUMS if layout.is_both_ways else ():
+            self.routes_by_form[form] = SummedRoutes(self._master, layout, speeds, form)
         self._successor, self._wear = None, self._successors_wear
 
     def _discard_layout(self) -> None:
-        if self.summed_routes:
-            self.summed_routes.close()
+        for routes in self.routes_by_form.values():
+            routes.close()
         if self.routes:
-            self.routes.close()
             self._roster.drop(self.blocks.key, for_good=True)
 
     def _discard_successor(self) -> None:

@@ -47,6 +47,7 @@ class Layout:
     Args:
         narrow: For each member, whether to leave out the columns that its sparse blocks miss.
         resident: The members get all their blocks at once, and keep them between products.
+        both_ways: The plain blocks also give terms of sums, which have all the columns.
         subtasks_as_planned: Of the code that delays are drawn for, which healing may replace.
     """
 
@@ -70,7 +71,7 @@ class Layout:
         self.is_resident, self.is_exact, self.is_both_ways = resident, exact, both_ways
         self.subtasks_as_planned = subtasks_as_planned or self.code.subtasks
         self.columns = [
-            self._columns_touched(share) if narrows else None
+            self._columns_touched(share) if narrows and not both_ways else None
             for share, narrows in zip(self.schedule.left, narrow, strict=True)
         ]
         """For each member, the only columns that it holds, or None for all."""
@@ -90,6 +91,11 @@ class Layout:
             else:
                 total += len(holding.weights) * sizes.max()
         return int(total)
+
+    @property
+    def bytes_in_dense_mixes(self) -> int:
+        mixes = sum(len(holding.weights) for holding in self.arrangement.holdings)
+        return int(mixes * self.left.source.block_bytes(self.left.bounds).max())
 
     def _columns_touched(self, share: Share) -> Array | None:
         source = self.left.source

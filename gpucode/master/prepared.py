@@ -22,7 +22,7 @@ from gpucode.master.refereed import Begun, Refereed
 from gpucode.master.request import Request
 from gpucode.master.shipping import within_reach
 from gpucode.protocol.cover import cover
-from gpucode.protocol.messages import Done, Part, RoundPlan, new_number
+from gpucode.protocol.messages import Done, Form, Part, RoundPlan, new_number
 from gpucode.protocol.schedule import Schedule
 from gpucode.protocol.shares import Speeds
 from gpucode.report import Tally
@@ -50,6 +50,9 @@ class Prepared:
 
 class Routes:
     """Of one layout's products. Use it inside the master's session."""
+
+    _form: Form = "plain"
+    _adds_up = False
 
     def __init__(self, master: Master, layout: Layout, speeds: Speeds) -> None:
         self._master, self.layout, self.speeds = master, layout, speeds
@@ -204,29 +207,37 @@ class Routes:
             for m, ks in chosen.subtasks.items()
         ]
         parts.sort(key=lambda part: part.factors)  # The leads in the order of their rows.
-        parts, order, whole = self._planned(parts, is_anyone_absent=bool(absent))
-        plan = RoundPlan(layout.left.key, parts, right.shape, right.dtype, layout.is_exact, whole)
+        parts, order = self._planned(parts, is_anyone_absent=bool(absent))
+        key, exact, whole = layout.left.key, layout.is_exact, self._whole()
+        plan = RoundPlan(
+            key, parts, right.shape, right.dtype, exact, whole, self._form, self._adds_up
+        )
+        order = order if whole is None else None
         round_ = self._master.transport.prepare(plan)
         return None if round_ is None else Prepared(round_, parts, chosen.solutions, order)
 
+    def _whole(self) -> Matrix | None:
+        master, source = self._master, self.layout.left.source
+        is_beside = master.transport.shares_memory and source.lies_on(master.backend)
+        if is_beside and not (source.sparse or self.layout.is_exact):
+            return source.rows(0, source.shape[0])
+        return None
+
     def _planned(
         self, parts: list[Part], *, is_anyone_absent: bool
-    ) -> tuple[list[Part], Array | None, Matrix | None]:
-        """The parts with their rows and columns, the results' order, and the plan's `whole`."""
-        layout, source, top = self.layout, self.layout.left.source, 0
+    ) -> tuple[list[Part], Array | None]:
+        """The parts with their rows and columns, and the results' order."""
+        layout, top = self.layout, 0
         for index, part in enumerate(parts):
             rows = top, (top := top + sum(map(layout.left.height, part.factors)))
             columns = layout.columns[layout.member_of[part.worker]]
             parts[index] = part._replace(
                 rows=rows, columns=None if columns is None else CPU.adopt(columns)
             )
-        is_beside = self._master.transport.shares_memory and source.lies_on(self._master.backend)
-        if is_beside and not (source.sparse or layout.is_exact):
-            return parts, None, source.rows(0, source.shape[0])
         blocks = [block for part in parts for block in part.factors]
         if is_anyone_absent or blocks == sorted(blocks):
-            return parts, None, None
-        return parts, span_indices(list(map(layout.left.span, blocks))).argsort(), None
+            return parts, None
+        return parts, span_indices(list(map(layout.left.span, blocks))).argsort()
 
 
 def _reordered(results: Array, order: Array) -> Array:

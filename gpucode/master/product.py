@@ -1,11 +1,8 @@
 """A product whose blocks of rows come from the workers, or are solved for."""
 
-from collections import Counter
-
 import numpy as np
 
 from gpucode.compute.arrays import Matrix, is_sparse
-from gpucode.compute.backend import Backend
 from gpucode.compute.devices import CPU, backend_holding
 from gpucode.master.assembly import Assembly
 from gpucode.master.conclusion import conclude, noise_model
@@ -95,12 +92,8 @@ class Product(Refereed):
     def _add(self, member: int, done: Done) -> None:
         self._assembly.add(member, done)
 
-    def _recompute(self, block: int) -> None:
-        if self._errands:
-            return super()._recompute(block)
-        self._request.stopwatch.switch("recompute")
+    def _compute_here(self, block: int) -> None:
         self._assembly.recompute(block, self._spare_device(), exact=self._layout.is_exact)
-        self._request.stopwatch.switch("compute")
 
     def _errand_for(self, block: int) -> Errand:
         return Errand(
@@ -114,31 +107,11 @@ class Product(Refereed):
         self._assembly.put(block, result)
 
     def _release_operands(self) -> None:
-        master, roster, is_resident = self._master, self._roster, self._layout.is_resident
         if self._right_in_orders is None:
-            roster.drop(self._right.key)
-        if not is_resident:
-            roster.drop(self._left.key)
-        right, left = self._right.source, self._left.source
-        in_place = [] if is_resident else [left]
-        if self._right_in_orders is None or right.nbytes > SMALL_RIGHT_BYTES:
-            in_place.append(right)
-        if master.transport.shares_memory and any(source.is_borrowed for source in in_place):
-            # The caller may unmap it once we return. Waiting for a subtask costs less than a copy.
-            master.await_rest(self._members)
-
-    def _spare_device(self) -> Backend:
-        """Where the master computes: beside the worker that has been quickest in this product."""
-        alive, overdue, completed = (
-            self._roster.alive,
-            self._roster.overdue_since,
-            Counter(self._completed().counts),
-        )
-        quickest = max(alive, key=lambda w: (completed[w], overdue(w) is None), default=None)
-        # Without a result there is no sign that its device works, but only it has the same bits.
-        if quickest is not None and not completed[quickest] and not self._layout.is_exact:
-            quickest = None
-        return self._master.transport.backend_beside(quickest)
+            self._roster.drop(self._right.key)
+        right = self._right.source
+        is_in_place = self._right_in_orders is None or right.nbytes > SMALL_RIGHT_BYTES
+        self._let_go(is_right_borrowed=is_in_place and right.is_borrowed)
 
     def _empty_blocks(self) -> list[int]:
         heights, widths = self._left.heights, self._right.heights

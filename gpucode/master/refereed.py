@@ -1,6 +1,7 @@
 """One product under the referee: its events go in, and what the referee decides is carried out."""
 
 from abc import ABC, abstractmethod
+from collections import Counter
 from contextlib import AbstractContextManager, nullcontext
 from time import perf_counter
 from typing import NamedTuple
@@ -10,6 +11,7 @@ from numpy.typing import NDArray
 
 from gpucode.codes.decoding import Solution
 from gpucode.compute.arrays import Matrix
+from gpucode.compute.backend import Backend
 from gpucode.compute.devices import CPU
 from gpucode.errors import GpucodeError, WorkerError
 from gpucode.master import signals
@@ -103,6 +105,10 @@ class Refereed(ABC):
     def _add(self, member: int, done: Done) -> None: ...
 
     @abstractmethod
+    def _compute_here(self, block: int) -> None:
+        """From rows that the master holds."""
+
+    @abstractmethod
     def _errand_for(self, block: int) -> Errand: ...
 
     @abstractmethod
@@ -159,6 +165,16 @@ class Refereed(ABC):
             self._errands.close()
         self._release_operands()
 
+    def _let_go(self, *, is_right_borrowed: bool) -> None:
+        """Of a one-off product's left operand, and of any memory that was only lent to us."""
+        is_borrowed = is_right_borrowed
+        if not self._layout.is_resident:
+            self._roster.drop(self._left.key)
+            is_borrowed |= self._left.source.is_borrowed
+        if is_borrowed and self._master.transport.shares_memory:
+            # The caller may unmap it once we return. Waiting for a subtask costs less than a copy.
+            self._master.await_rest(self._members)
+
     def _new_referee(self, limit: float) -> Referee:
         roster, layout, source, now = self._roster, self._layout, self._left.source, perf_counter()
         entries = source.nbytes / source.dtype.itemsize
@@ -171,6 +187,7 @@ class Refereed(ABC):
             subtask_work=entries * self._width / self._schedule.block_count,
             taking_turns=len(self._members) if roster.share_hardware(self._members) else 1,
             subtask_seconds=self.subtask_seconds,
+            reorders_copies=layout.is_both_ways,
         )
         began = self._begun.at if self._begun else now
         referee = Referee(self._schedule, policy, began, empty_blocks=self._empty_blocks())
@@ -241,9 +258,26 @@ class Refereed(ABC):
 
     def _recompute(self, block: int) -> None:
         """The block counts as known from now on, and the product waits for it."""
-        assert self._errands
-        self._errands.avoided = [self._members[member] for member in self._referee.late_workers()]
-        self._errands.add(block, self._errand_for(block))
+        if self._errands:
+            self._errands.avoided = [self._members[m] for m in self._referee.late_workers()]
+            self._errands.add(block, self._errand_for(block))
+        else:
+            self._request.stopwatch.switch("recompute")
+            self._compute_here(block)
+            self._request.stopwatch.switch("compute")
+
+    def _spare_device(self) -> Backend:
+        """Where the master computes: beside the worker that has been quickest in this product."""
+        alive, overdue, completed = (
+            self._roster.alive,
+            self._roster.overdue_since,
+            Counter(self._completed().counts),
+        )
+        quickest = max(alive, key=lambda w: (completed[w], overdue(w) is None), default=None)
+        # Without a result there is no sign that its device works, but only it has the same bits.
+        if quickest is not None and not completed[quickest] and not self._layout.is_exact:
+            quickest = None
+        return self._master.transport.backend_beside(quickest)
 
     def _assign(self, member: int, subtasks: tuple[int, ...]) -> None:
         schedule, worker = self._schedule, self._members[member]

@@ -1,23 +1,21 @@
 """A matrix that stays on the workers: its snapshot, its layouts and their healing."""
 
+import math
 import weakref
 from collections.abc import Iterator
-from functools import cache, cached_property, partial, reduce
-from operator import add
+from functools import cache, cached_property, partial
 from time import perf_counter
-from typing import Any, cast
+from typing import Any
 
 import numpy as np
-import scipy.sparse
 
 from gpucode.arrays import dtypes
-from gpucode.arrays.direct import plain_product
 from gpucode.codes import Code
-from gpucode.compute.arrays import Array, Matrix, is_sparse, size_in_bytes
+from gpucode.compute.arrays import Matrix, is_sparse, size_in_bytes
 from gpucode.compute.devices import CPU, backend_holding
 from gpucode.compute.tiles import Span
 from gpucode.errors import GpucodeError
-from gpucode.master import code_choice
+from gpucode.master import alone, code_choice
 from gpucode.master.arranging import Arranger
 from gpucode.master.code_choice import Workload
 from gpucode.master.healing import Upkeep
@@ -25,21 +23,16 @@ from gpucode.master.multiplier import Multiplier
 from gpucode.master.opening import Data, open_matrix
 from gpucode.master.request import Request
 from gpucode.master.shipping import within_reach
-from gpucode.master.summed import Summation
-from gpucode.protocol.messages import Multiply
+from gpucode.protocol.messages import Form
 from gpucode.protocol.schedule import schedule_of
 from gpucode.sources.base import Source
 from gpucode.sources.memory import InMemory
 from gpucode.sources.remote import Remote, RemoteMatrix
 from gpucode.sources.storage import Spooled, Streamed
-from gpucode.worker.store import multiply_once
 
 
 class ResidentMatrix:
-    """It is placed once for each precision in which it is used.
-
-    The transpose of one that the master holds is another resident matrix.
-    """
+    """It is placed once for each precision in which it is used."""
 
     def __init__(
         self, multiplier: Multiplier, data: Data, code: Code | None, *, exact: bool
@@ -74,28 +67,36 @@ class ResidentMatrix:
         data = open_matrix(multiplier.master, A)
         return cls(multiplier, data, code, exact=_is_sparse(data) if exact is None else exact)
 
-    def place(self, *, transposed: bool = False) -> None:
+    def place(self, *, both_ways: bool = False) -> None:
         dtype = dtypes.working_dtype(self.dtype, self.dtype)
         with self._master:
             self.multiplier.check_open()
-            if isinstance(side := self.side(transposed), ResidentMatrix) and side is not self:
-                side.place()
-            elif dtype is not None and 0 not in self.shape:
-                self._upkeep(dtype, both_ways=transposed)
+            if dtype is not None and 0 not in self.shape:
+                self._upkeep(dtype, both_ways=both_ways)
                 self.multiplier.history.bytes_sent += self._master.roster.take_bytes_sent()
 
-    def side(self, transposed: bool) -> "ResidentMatrix | _Summed":
-        if not transposed:
-            return self
+    def transpose(self) -> "ResidentMatrix":
+        """A second matrix, for one that the master holds."""
         if self._transpose is None:
             with self._master:
-                if isinstance(data := self._snapshot(), RemoteMatrix):
-                    return _Summed(self)
+                data = self.snapshot()
+                assert not isinstance(data, RemoteMatrix)
                 if self._transpose is None:
                     self._transpose = ResidentMatrix(
                         self.multiplier, data.T, self._code, exact=self.is_exact
                     )
         return self._transpose
+
+    @cached_property
+    def summed_forms(self) -> frozenset[Form]:
+        """The products that are best had as sums over the row blocks."""
+        data, upkeeps = self.snapshot(), list(self._placed.values())
+        if isinstance(data, RemoteMatrix) or not upkeeps:
+            return frozenset({"transposed", "gram"})
+        if self._code and not self.multiplier.safeguards:
+            return frozenset()  # The scheme must run as it was given.
+        entries = math.prod(data.shape) if isinstance(data, Spooled) else data.size
+        return code_choice.summed_forms(self.shape, entries, upkeeps[0].first_code)
 
     @property
     def nbytes(self) -> int:
@@ -104,51 +105,33 @@ class ResidentMatrix:
 
     @cached_property
     def peak(self) -> int:
-        if isinstance(data := self._snapshot(), RemoteMatrix) and data.ledger.is_seen.all():
+        if isinstance(data := self.snapshot(), RemoteMatrix) and data.ledger.is_seen.all():
             return data.ledger.peak
-        return max(dtypes.largest_magnitude(part) for _, part in self._parts())
+        return max(dtypes.largest_magnitude(part) for _, part in self.parts())
 
-    def multiply_on_workers(
-        self, right: Matrix, request: Request, *, transposed: bool = False
-    ) -> Matrix:
-        upkeep = self._upkeep(right.dtype, both_ways=transposed)
-        routes = upkeep.summed_routes if transposed else upkeep.routes
-        if routes is None:
+    def multiply(self, right: Matrix, *, in_background: bool = False) -> Matrix:
+        return self.multiplier.multiply(self, right, in_background=in_background)
+
+    def multiply_on_workers(self, right: Matrix, request: Request, form: Form = "plain") -> Matrix:
+        upkeep = self._upkeep(right.dtype, both_ways=form != "plain")
+        if (routes := upkeep.routes_by_form.get(form)) is None:
             request.report.recomputed = 1
-            return self._multiply_by_blocks(right, transposed=transposed)
+            return self._multiply_by_blocks(form, right)
         return routes.multiply(right, request)
 
-    def multiply_alone(self, right: Matrix, *, transposed: bool = False) -> Matrix:
+    def multiply_alone(self, right: Matrix, form: Form = "plain") -> Matrix:
         dtype = dtypes.result_dtype(self, right)
         working = dtypes.working_dtype(self.dtype, dtype)
-        has_bits_to_keep = self.is_exact and dtype.kind in "fc" and not is_sparse(right)
-        is_worth_blocks = has_bits_to_keep or (transposed and dtype.kind in "fc")
+        has_bits_to_keep = self.is_exact and not is_sparse(right)
+        is_worth_blocks = dtype.kind in "fc" and (has_bits_to_keep or form != "plain")
         if is_worth_blocks and working is not None and 0 not in (*self.shape, *right.shape):
-            by_blocks = partial(self._multiply_by_blocks, transposed=transposed)
+            by_blocks = partial(self._multiply_by_blocks, form)
             return dtypes.round_to(dtypes.with_real_columns(by_blocks, right, working), dtype)
-        if transposed:
-            right = CPU.adopt(right)
-            return reduce(add, (plain_product(m.T, right[slice(*s)]) for s, m in self._parts()))
-        return _stacked([plain_product(part, right) for _, part in self._parts()])
+        return alone.by_parts(self.parts(), form, right)
 
-    def _multiply_by_blocks(self, right: Matrix, *, transposed: bool) -> Matrix:
-        """By the workers' own arithmetic."""
+    def _multiply_by_blocks(self, form: Form, right: Matrix) -> Matrix:
         blocks = self._upkeep(right.dtype).blocks
-        keep_sparse = self.is_sparse and is_sparse(right)
-
-        def multiply(block: int) -> Matrix:
-            factor = CPU.adopt(right)[slice(*blocks.span(block))] if transposed else right
-            order = Multiply(
-                -1, block, blocks.block(block), factor.T, transposed, keep_sparse, self.is_exact
-            )
-            return multiply_once(order, self._master.backend)
-
-        if not transposed:
-            return _stacked([multiply(b) for b, height in enumerate(blocks.heights) if height])
-        total = Summation(len(blocks.heights))
-        for block, height in enumerate(blocks.heights):
-            total.add(block, multiply(block) if height else None)
-        return total.result
+        return alone.by_blocks(blocks, form, right, self._master.backend, exact=self.is_exact)
 
     def close(self) -> None:
         """A product that is under way still ends."""
@@ -160,14 +143,14 @@ class ResidentMatrix:
                 self._transpose.close()
             self._master.soon(partial(self._master.free, self._key))
 
-    def _snapshot(self) -> Data:
+    def snapshot(self) -> Data:
         if self._data is None:
             self.multiplier.check_open()
             raise GpucodeError("the operator is closed")
         return self._data
 
-    def _parts(self) -> Iterator[tuple[Span, Matrix]]:
-        data = self._snapshot()
+    def parts(self) -> Iterator[tuple[Span, Matrix]]:
+        data = self.snapshot()
         if isinstance(data, RemoteMatrix | Spooled):
             return data.pieces()
         return iter([((0, self.shape[0]), data)])
@@ -199,7 +182,7 @@ class ResidentMatrix:
         return self._placed[dtype]
 
     def _place_in(self, dtype: np.dtype) -> Upkeep:
-        master, data, exact = self._master, self._snapshot(), self.is_exact
+        master, data, exact = self._master, self.snapshot(), self.is_exact
         source: Source
         if isinstance(data, RemoteMatrix):
             source = Remote(data, dtype)
@@ -220,38 +203,15 @@ class ResidentMatrix:
         if heals and not self._code:
             workers = roster.admitted(perf_counter()) or workers
         arranger = Arranger(
-            cache(choose), self._code, workers, exact=exact, may_grow=master.transport.is_elastic
+            cache(choose),
+            self._code,
+            workers,
+            exact=exact,
+            may_grow=master.transport.is_elastic,
+            may_drop_mixes=not source.is_remote,
         )
         return Upkeep(master, source, arranger, exact=exact, heals=heals)
 
 
-class _Summed:
-    """The transpose of a matrix that workers read. Its products are sums over the same blocks."""
-
-    def __init__(self, matrix: ResidentMatrix) -> None:
-        self._matrix = matrix
-        self.shape, self.dtype = matrix.shape[::-1], matrix.dtype
-        self.is_sparse = matrix.is_sparse
-
-    @property
-    def peak(self) -> int:
-        return self._matrix.peak
-
-    def multiply_on_workers(self, right: Matrix, request: Request) -> Matrix:
-        return self._matrix.multiply_on_workers(right, request, transposed=True)
-
-    def multiply_alone(self, right: Matrix) -> Matrix:
-        return self._matrix.multiply_alone(right, transposed=True)
-
-
 def _is_sparse(data: Data) -> bool:
     return data.is_sparse if isinstance(data, RemoteMatrix) else is_sparse(data)
-
-
-def _stacked(products: list[Matrix]) -> Matrix:
-    """Several are on the host."""
-    if len(products) == 1:
-        return products[0]
-    if is_sparse(products[0]):
-        return scipy.sparse.vstack(products, format="csr")
-    return np.concatenate(cast(list[Array], products))

@@ -66,6 +66,9 @@ class Shipper:
                 loads = chain(loads, self._slabs(Terms(share.support, share.weights), columns))
             self._ship(worker, loads)
 
+    def ship_plain(self, worker: int, blocks: list[int]) -> None:
+        self._ship(worker, self._plain(blocks, None))
+
     def ship_holding(
         self, layout: Layout, worker: int, earlier: Layout | None, wear: int
     ) -> tuple[int, int]:

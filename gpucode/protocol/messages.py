@@ -8,7 +8,7 @@ is factor ~j. The right operand is stored transposed, so that both are cut into 
 """
 
 import itertools
-from typing import TYPE_CHECKING, NamedTuple, TypeAlias
+from typing import TYPE_CHECKING, Literal, NamedTuple, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
@@ -25,6 +25,9 @@ SMALL_RIGHT_BYTES = 1 << 20
 
 new_number = itertools.count().__next__
 """For keys and jobs."""
+
+Form: TypeAlias = Literal["plain", "transposed", "gram"]
+"""What a block B stands for in a product: B, Bᵀ or BᴴB. The last two give terms of a sum."""
 
 
 class Attach(NamedTuple):
@@ -59,7 +62,7 @@ class Keep(NamedTuple):
     columns: tuple[NDArray, int] | None = None
     """Of narrowed sparse blocks: the new place of each column, and the new width."""
     both_ways: bool = False
-    """The plain blocks under this key will also be multiplied transposed."""
+    """The plain blocks under this key will also give terms of sums."""
 
 
 class Blocks(NamedTuple):
@@ -100,7 +103,7 @@ class Multiply(NamedTuple):
     """Comes back as the subtask."""
     data: Parcel
     right: Matrix | None = None
-    transposed: bool = False
+    form: Form = "plain"
     sparse_result: bool = False
     exact: bool = False
 
@@ -140,8 +143,9 @@ class Run(NamedTuple):
     """The results' bits must not depend on which subtasks run together."""
     quiet_seconds: float = 0.0
     """How long the first results may wait for the others, to save messages."""
-    transposed: bool = False
-    """Whether to multiply by the left factors' transposes."""
+    form: Form = "plain"
+    spans: dict[int, Span] | None = None
+    """If it is transposed, each subtask's entries of the right operand, which is this run's own."""
 
 
 class Skip(NamedTuple):
@@ -179,7 +183,7 @@ class Part(NamedTuple):
     """Of the round's results, which are stacked."""
     columns: NDArray[np.intp] | None
     """The only rows of the right operand that it needs, or None for all."""
-    terms: tuple[Span, ...] = ()
+    spans: tuple[Span, ...] = ()
     """Of a transposed product: each factor's rows of the right operand, as the worker gets it."""
 
 
@@ -194,6 +198,9 @@ class RoundPlan(NamedTuple):
     exact: bool
     whole: Matrix | None = None
     """The master's copy of all the blocks, if they may be multiplied as one."""
+    form: Form = "plain"
+    adds_up: bool = False
+    """Whether each part's result is the sum of its terms."""
 
     @property
     def is_small(self) -> bool:

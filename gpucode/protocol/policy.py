@@ -18,6 +18,7 @@ def choose_policy(
     subtask_work: float,
     taking_turns: int,
     subtask_seconds: float | None,
+    reorders_copies: bool = False,
 ) -> Policy:
     """
     Args:
@@ -34,4 +35,4 @@ def choose_policy(
     else:
         hold_back = _HOLD_BACK_ONE_OFF
     longest = subtask_work * taking_turns / (_SLOWEST_GPU if on_gpu else _SLOWEST_CPU)
-    return Policy(limit, safeguards, hold_back, subtask_seconds, longest)
+    return Policy(limit, safeguards, hold_back, subtask_seconds, longest, reorders_copies)

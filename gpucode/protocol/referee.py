@@ -5,7 +5,7 @@ The rules:
 1. Finish as soon as the results determine every block within the amplification limit.
 2. Workers start on their *lead*, the plain blocks that they own. Where spare work costs others
    time, the rest is held back until the leads fall behind the pace that they had set.
-3. A copy of a block that has arrived is skipped.
+3. A copy of a block that has arrived is skipped. The policy may put the most needed ones first.
 4. A worker is *silent* once it has owed a result for longer than the patience, which follows
    the measured subtask times.
 5. Recompute a block only if the workers that are neither silent nor lost cannot finish the job.
@@ -14,7 +14,7 @@ The rules:
 
 import math
 from collections.abc import Iterable
-from functools import cache
+from functools import cache, partial
 from itertools import compress
 from typing import NamedTuple, TypeAlias
 
@@ -41,6 +41,8 @@ class Policy(NamedTuple):
     """As measured on an earlier product of the same kind."""
     longest_subtask: float = 0.0
     """Seconds that a subtask of this size may well take, for the patience before any result."""
+    reorders_copies: bool = False
+    """Whether a worker starts with the copies that their owners would deliver last."""
 
 
 class Assign(NamedTuple):
@@ -274,10 +276,20 @@ class Referee:
             return
         lead = self.schedule.leads[worker]
         if rest := tuple(sorted(k for k in self._to_do[worker] if k >= lead)):
+            if self._skips and self._policy.reorders_copies:
+                rest = tuple(sorted(rest, key=partial(self._need_for, worker), reverse=True))
             self._rest_assigned[worker] = True
             self._actions.append(Assign(worker, rest))
             if not self._lead_left[worker]:
                 self._heard[worker] = now
+
+    def _need_for(self, worker: int, subtask: int) -> float:
+        """When the block's owner would deliver it, as a multiple of the time so far."""
+        found = self.schedule.owners.get(self.schedule.blocks[worker][subtask])
+        if found is None or found[0] in self._lost:
+            return math.inf
+        owner, place = found
+        return (place + 1) / (self.completed[owner] + 0.5)
 
     def _is_silent(self, worker: int, now: float) -> bool:
         patience = max(self.patience, UNMEASURED_PATIENCE if worker in self.loading else 0)

@@ -1,7 +1,7 @@
 """A code, rearranged into the tables that a run looks things up in."""
 
 from collections.abc import Sequence
-from functools import lru_cache
+from functools import cached_property, lru_cache
 from itertools import chain
 from typing import NamedTuple
 
@@ -86,6 +86,15 @@ class Schedule:
             for subtask in range(self.leads[worker], len(blocks)):
                 if blocks[subtask] != CODED:
                     self.copies.setdefault(blocks[subtask], []).append((worker, subtask))
+
+    @cached_property
+    def owners(self) -> dict[int, tuple[int, int]]:
+        """For a block in a lead, the worker and the subtask."""
+        return {
+            block: (worker, subtask)
+            for worker, lead in enumerate(self.leads)
+            for subtask, block in enumerate(self.blocks[worker][:lead])
+        }
 
     def _find_leads(self) -> list[int]:
         owned: set[int] = set()

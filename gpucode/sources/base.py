@@ -34,10 +34,6 @@ class Source(ABC):
     def rows(self, start: int, stop: int) -> Matrix: ...
 
     @abstractmethod
-    def take(self, indices: NDArray[np.intp]) -> Matrix:
-        """The rows at these ascending indices."""
-
-    @abstractmethod
     def for_sending(self, spans: Sequence[Span]) -> Parcel:
         """These rows stacked, in the form that travels best to a worker."""
 
@@ -96,6 +92,14 @@ class Source(ABC):
     def _forget_derived_norms(self) -> None:
         for name in ("worst_norms", "scales", "_norms_on"):
             vars(self).pop(name, None)
+
+
+class Held(Source):
+    """One that the master has, in memory or in a file."""
+
+    @abstractmethod
+    def take(self, indices: NDArray[np.intp]) -> Matrix:
+        """The rows at these ascending indices."""
 
 
 def stacked_spans(spans: Sequence[Span]) -> list[Span]:

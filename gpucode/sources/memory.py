@@ -13,10 +13,10 @@ from gpucode.compute.backend import Backend
 from gpucode.compute.devices import CPU, backend_holding
 from gpucode.compute.tiles import Span, Tiles
 from gpucode.protocol.accuracy import Norms, measure
-from gpucode.sources.base import Source, span_indices
+from gpucode.sources.base import Held, span_indices
 
 
-class InMemory(Source):
+class InMemory(Held):
     """Dense with a contiguous axis, or compressed sparse, on the host or on a GPU."""
 
     def __init__(self, matrix: Matrix) -> None:

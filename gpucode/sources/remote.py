@@ -83,9 +83,6 @@ class Remote(Source):
         self.note(sighting)
         return rows
 
-    def take(self, indices: NDArray[np.intp]) -> Matrix:
-        return self.rows(0, self.shape[0], indices)
-
     def for_sending(self, spans: Sequence[Span]) -> Unread:
         (span,) = spans
         return Unread(self.attach.key, span)

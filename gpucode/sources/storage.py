@@ -15,7 +15,7 @@ from rich import filesize
 from gpucode.compute.tiles import Span
 from gpucode.errors import GpucodeError
 from gpucode.protocol.accuracy import Norms, measure
-from gpucode.sources.base import Source
+from gpucode.sources.base import Held
 from gpucode.sources.npy_file import read_rows, room_for
 
 _CHUNK_BYTES = 1 << 23
@@ -79,7 +79,7 @@ class Spooled:
         return rows.astype(dtype, copy=False)
 
 
-class Streamed(Source):
+class Streamed(Held):
     def __init__(self, storage: Spooled, dtype: np.dtype) -> None:
         rows, columns = storage.shape
         self.shape, self.dtype = (rows, columns), dtype

@@ -3,28 +3,32 @@
 import traceback
 from collections.abc import Iterator, Sequence
 
-from gpucode.compute.arrays import Array, Matrix
+from gpucode.compute.arrays import Array
 from gpucode.compute.backend import LARGEST_GROUP, Backend, Batch, Group
+from gpucode.compute.devices import CPU
 from gpucode.compute.pending import Pending
-from gpucode.compute.tiles import Span
-from gpucode.worker.terms import MOST_QUEUED
+from gpucode.compute.terms import Left
+
+MOST_QUEUED = 2
+"""Library calls cannot be cancelled, and two keep a GPU busy."""
 
 
 class RoundWork:
     """For right operands of one shape. The results are stacked in the order of the blocks.
 
-    With `terms`, each block takes only that span of the right operand.
+    With `adds_up`, the blocks are terms and the result is their sum.
     """
 
     def __init__(
-        self, backend: Backend, blocks: Sequence[Matrix], terms: Sequence[Span] = (), *, exact: bool
+        self, backend: Backend, blocks: Sequence[Left], *, exact: bool, adds_up: bool = False
     ) -> None:
-        self._terms = terms
         self.backend = backend
-        self.rows = sum(block.shape[0] for block in blocks)
+        self._stacked_rows = sum(block.shape[0] for block in blocks)
+        self.rows = blocks[0].shape[0] if adds_up else self._stacked_rows
+        self._adds_up = self.rows < self._stacked_rows
         self._blocks = [block for block in blocks if block.shape[0]]
         self._exact = exact
-        self._calls: list[tuple[Group, slice, slice | None]] = []
+        self._calls: list[tuple[Group, slice]] = []
         self._batches: list[Batch] = []
         self._is_cancelled = False
         self._steps: Iterator[None] = iter(())
@@ -34,10 +38,15 @@ class RoundWork:
     def multiply(self, right: Array, out: Array) -> None:
         """Set `out` to the blocks times `right.T`, and wait for it."""
         backend = self.backend
+        stack = out
+        if self._adds_up:
+            stack = backend.empty((self._stacked_rows, right.shape[0]), right.dtype)
         in_use = [
-            backend.start(group, _part(right, span), out[rows])
-            for group, rows, span in self._calls_for(right)
+            backend.start(group, right, stack[rows]) for group, rows in self._calls_for(right)
         ]
+        if self._adds_up:
+            with backend.active():
+                stack.reshape(-1, *out.shape).sum(axis=0, out=out)
         backend.synchronize()
         del in_use
 
@@ -70,10 +79,10 @@ class RoundWork:
             right = copying.result
         while not backend.trimming.is_over():
             yield
-        out = backend.empty((self.rows, right.shape[0]), right.dtype)
-        for group, rows, span in self._calls_for(right):
+        out = backend.empty((self._stacked_rows, right.shape[0]), right.dtype)
+        for group, rows in self._calls_for(right):
             if not self._is_cancelled:
-                self._batches.append(backend.submit(group, _part(right, span), out[rows]))
+                self._batches.append(backend.submit(group, right, out[rows]))
             yield from self._await_all_but(MOST_QUEUED - 1)
         yield from self._await_all_but(0)
         if self._is_cancelled:
@@ -82,6 +91,9 @@ class RoundWork:
         while not copying.is_over():
             yield
         self.result = copying.result
+        if self._adds_up:  # On the host, since loading a kernel for it would wait.
+            with CPU.active():
+                self.result = self.result.reshape(-1, self.rows, right.shape[0]).sum(axis=0)
 
     def cancel(self) -> None:
         self._is_cancelled = True
@@ -96,20 +108,14 @@ class RoundWork:
             else:
                 yield
 
-    def _calls_for(self, right: Array) -> list[tuple[Group, slice, slice | None]]:
+    def _calls_for(self, right: Array) -> list[tuple[Group, slice]]:
         if not self._calls:
             # A CPU runs a group only while it is stepped, and gains nothing from one.
-            most = LARGEST_GROUP if self.backend.is_asynchronous and not self._terms else 1
+            most = LARGEST_GROUP if self.backend.is_asynchronous else 1
             calls, blocks, top = [], self._blocks, 0
-            spans = (slice(*span) for span in self._terms)
             while blocks:
-                span = next(spans, None)
-                group = self.backend.group(blocks[:most], _part(right, span), exact=self._exact)
-                calls.append((group, slice(top, top := top + group.row_bounds[-1]), span))
+                group = self.backend.group(blocks[:most], right, exact=self._exact)
+                calls.append((group, slice(top, top := top + group.row_bounds[-1])))
                 blocks = blocks[len(group.lefts) :]
             self._calls = calls
         return self._calls
-
-
-def _part(right: Array, span: slice | None) -> Array:
-    return right if span is None else right[:, span]

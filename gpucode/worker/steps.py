@@ -6,7 +6,7 @@ It never waits, not even for its own device. Whoever drives it passes orders to 
 
 import traceback
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from time import perf_counter
 from weakref import WeakValueDictionary
@@ -17,6 +17,7 @@ from gpucode.compute import profiling
 from gpucode.compute.arrays import Array, Matrix
 from gpucode.compute.backend import LARGEST_GROUP, Backend, Batch, Group
 from gpucode.compute.pending import Pending
+from gpucode.compute.terms import Left, Term
 from gpucode.protocol.messages import (
     Attach,
     Blocks,
@@ -40,8 +41,8 @@ from gpucode.protocol.messages import (
 )
 from gpucode.worker.intake import IDLE, NOW, Intake
 from gpucode.worker.outbox import Outbox
+from gpucode.worker.round_work import MOST_QUEUED
 from gpucode.worker.store import Copies
-from gpucode.worker.terms import MOST_QUEUED, Terms
 
 _NOTHING = np.empty(0)
 
@@ -96,6 +97,7 @@ class Worker:
         self._job = -1
         self._right: Pending[Matrix] | None = None
         """The copy of the small operand that came with the job."""
+        self._right_name: Hashable = None
         self._trim_due = self._is_lost = False
         self._assignments: deque[_Assignment] = deque()
         self._running: deque[_Started] = deque()
@@ -135,12 +137,19 @@ class Worker:
                     Pong(), [self._backend.start_copy(_NOTHING, self._backend.name)]
                 )
 
-    def factors(self, key: int, factors: Sequence[int], *, transposed: bool) -> list[Matrix] | None:
+    def factors(self, key: int, factors: Sequence[int]) -> list[Matrix] | None:
         """None unless it holds them all. Any thread may ask."""
         store = self._stores.get(key)
         if store is None or not all(factor in store.factors for factor in factors):
             return None
-        return [store.transposes[f] for f in factors] if transposed else store.joined(factors)
+        return store.joined(factors)
+
+    def terms(self, key: int, blocks: Sequence[int]) -> list[Term] | None:
+        """As `factors`."""
+        store = self._stores.get(key)
+        if store is None or not all(block in store.terms for block in blocks):
+            return None
+        return [store.terms[block] for block in blocks]
 
     def step(self) -> float:
         """Do one piece of work. Returns the `perf_counter` time at which the next is due."""
@@ -223,10 +232,10 @@ class Worker:
         if not self._backend.trimming.is_over():
             return NOW
         first = assignment.to_start[0]
-        left = self._factor(run.left, run.left_factors[first], transposed=run.transposed)
+        left = self._factor(run.left, run.left_factors[first])
         if isinstance(run.right, int):
             right = self._factor(run.right, run.right_factors[first])
-        elif (right := self._on_device(run.job, run.right)) is None:
+        elif (right := self._on_device(run, run.right)) is None:
             return NOW
         if left is None or right is None:
             return IDLE
@@ -241,8 +250,7 @@ class Worker:
         # What has started cannot be skipped, so a group has to save calls or messages.
         in_groups = runs_ahead or (run.quiet_seconds and not paced)
         offered = assignment.to_start[: LARGEST_GROUP if in_groups else 1]
-        terms = self._terms(run, offered) if run.transposed and not run.sparse_result else []
-        group = Group([g.lefts[0] for g, _ in terms]) if terms else self._group(run, offered, right)
+        group = self._group(run, offered, right)
         subtasks = offered[: len(group.lefts)]
         assignment.to_start = assignment.to_start[len(subtasks) :]
         assignment.started += len(subtasks)
@@ -251,10 +259,7 @@ class Worker:
 
         out = self._space_for_results(run, first, group.row_bounds[-1], right)
         began, ranges = perf_counter(), profiling.subtask_ranges(self._name, subtasks)
-        if terms and out is not None:
-            batch: Batch = Terms(self._backend, terms, out)
-        else:
-            batch = self._backend.submit(group, right, out)
+        batch = self._backend.submit(group, right, out)
         started = _Started(
             run,
             subtasks,
@@ -269,26 +274,15 @@ class Worker:
         self._report()
         return NOW
 
-    def _terms(self, run: Run, offered: tuple[int, ...]) -> list[tuple[Group, Matrix]]:
-        """The calls of a transposed product, for as many subtasks as have both their factors."""
-        assert isinstance(run.right, int)
-        calls = []
-        for subtask in offered:
-            right = self._factor(run.right, run.right_factors[subtask])
-            if right is None or run.left_factors[subtask] not in self._stores[run.left].transposes:
-                break
-            calls.append((self._group(run, (subtask,), right), right))
-        return calls
-
     def _group(self, run: Run, offered: tuple[int, ...], right: Matrix) -> Group:
         """The first of these subtasks, and those after it that can start in the same call."""
         store, first = self._stores[run.left], offered[0]
-        purpose = (offered, type(right), right.shape)
-        remembered = store.groups.get((first, run.transposed))
+        purpose = (offered, type(right), right.shape, run.spans)
+        remembered = store.groups.get((first, run.form))
         if remembered and remembered[0] == purpose:
             return remembered[1]
-        lefts: list[Matrix] = []
-        held, factors = store.transposes if run.transposed else store.factors, run.left_factors
+        lefts: list[Left] = []
+        held, factors = store.factors if run.form == "plain" else store.terms, run.left_factors
         for subtask in offered:
             left = held.get(factors[subtask])
             if left is None or run.right_factors[subtask] != run.right_factors[first]:
@@ -296,29 +290,33 @@ class Worker:
             if run.target and factors[subtask] != factors[first] + len(lefts):
                 offered = offered[: len(lefts)]  # Its place is not below theirs.
                 break
+            if run.spans:
+                left = store.terms[factors[subtask]].over(run.spans[subtask])
             lefts.append(left)
         group = self._backend.group(lefts, right, exact=run.exact)
         if len(lefts) == len(offered):
-            store.groups[first, run.transposed] = (purpose, group)
+            store.groups[first, run.form] = (purpose, group)
         return group
 
-    def _factor(self, key: int, factor: int, *, transposed: bool = False) -> Matrix | None:
+    def _factor(self, key: int, factor: int) -> Matrix | None:
         store = self._stores.get(key)
         if store is None:
             return None
-        matrix = (store.transposes if transposed else store.factors).get(factor)
+        matrix = store.factors.get(factor)
         if matrix is None and store.error:
             raise _BrokenOperandError(store.error)
         return matrix
 
-    def _on_device(self, job: int, right: Matrix) -> Matrix | None:
+    def _on_device(self, run: Run, right: Matrix) -> Matrix | None:
         """The operand that came with a `Run`; None while it is being copied."""
         backend = self._backend
         if backend.holds(right):
             return right
-        if self._right is None:
-            self._right = self._copies.get(job) or backend.start_copy(right, backend.name)
-            self._copies[job] = self._right
+        name = (run.job, self._name, run.subtasks) if run.spans else run.job
+        if self._right is None or name != self._right_name:
+            self._abandoned += [self._right] if self._right else []
+            self._right = self._copies.get(name) or backend.start_copy(right, backend.name)
+            self._copies[name], self._right_name = self._right, name
         return self._right.result if self._right.is_over() else None
 
     def _space_for_results(self, run: Run, first: int, height: int, right: Matrix) -> Array | None:

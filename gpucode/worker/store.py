@@ -6,13 +6,17 @@ from time import perf_counter
 from typing import Any, NamedTuple, TypeAlias, cast
 from weakref import WeakValueDictionary
 
+import numpy as np
+
 from gpucode.compute import profiling
 from gpucode.compute.arrays import Array, Matrix, is_sparse
 from gpucode.compute.backend import Backend, Group
 from gpucode.compute.devices import CPU
+from gpucode.compute.terms import Left, Term
 from gpucode.protocol.messages import (
     Blocks,
     Done,
+    Form,
     Keep,
     Load,
     Loaded,
@@ -25,6 +29,9 @@ from gpucode.worker.mixing import Mixing, compiled_for
 
 Copies: TypeAlias = WeakValueDictionary[Hashable, Any]
 """What has been copied to one device, by job or by (key, block), for as long as it is in use."""
+
+_terms_made_for: set[tuple[np.dtype, bool]] = set()
+"""The kinds of block whose kernel this process has compiled."""
 
 
 class _Place(NamedTuple):
@@ -39,10 +46,10 @@ class Store:
     def __init__(self, copies: Copies) -> None:
         self.factors: dict[int, Matrix] = {}
         """Only those that are complete, and that any stream may read."""
-        self.transposes: dict[int, Matrix] = {}
+        self.terms: dict[int, Term] = {}
         """Of the plain blocks, if the operand is used both ways."""
-        self.groups: dict[tuple[int, bool], tuple[object, Group]] = {}
-        """By its first subtask and whether it is transposed, the latest group and its purpose."""
+        self.groups: dict[tuple[int, Form], tuple[object, Group]] = {}
+        """By its first subtask and its form, the latest group and its purpose."""
         self.error: str | None = None
         self.is_dropped = False
         self._copies = copies
@@ -60,9 +67,11 @@ class Store:
         kind = backend.xp.ndarray
         return all(isinstance(b, kind) and backend.holds(b) for b in load.blocks.values())
 
-    @staticmethod
-    def may_compile(load: Load) -> bool:
-        """Whether this may be the process's first use of the mixing kernel in its dtype."""
+    def may_compile(self, load: Load) -> bool:
+        """Whether this may be the process's first use of a kernel in its dtype."""
+        if isinstance(load, Blocks | Keep) and self._both_ways:
+            blocks = load.blocks if isinstance(load, Blocks) else self._inherited
+            return not _terms_made_for.issuperset(map(_kind_of, blocks.values()))
         if not isinstance(load, Slab) or load.weights is None or is_sparse(load.data):
             return False
         return cast(Array, load.data).dtype not in compiled_for
@@ -78,7 +87,7 @@ class Store:
             return
         self._inherited = {factor: earlier.factors[factor] for factor in wanted}
         self._places = {f: earlier._places[f] for f in wanted if f in earlier._places}
-        self.transposes = {f: earlier.transposes[f] for f in wanted if f in earlier.transposes}
+        self.terms = {f: earlier.terms[f] for f in wanted if f in earlier.terms}
 
     def take(self, load: Load, backend: Backend) -> list[Reply]:
         began, rows, room = perf_counter(), 0, None
@@ -154,11 +163,12 @@ class Store:
         self._publish(held, backend)
 
     def _publish(self, factors: dict[int, Matrix], backend: Backend, *, waits: bool = True) -> None:
-        lacking = [f for f in factors if f >= 0 and self._both_ways and f not in self.transposes]
-        transposes = {factor: backend.transposed(factors[factor]) for factor in lacking}
+        lacking = [f for f in factors if f >= 0 and self._both_ways and f not in self.terms]
+        terms = {factor: backend.term(factors[factor]) for factor in lacking}
+        _terms_made_for.update(_kind_of(factors[factor]) for factor in lacking)
         if waits:
             backend.synchronize()
-        self.transposes.update(transposes)
+        self.terms.update(terms)
         self.factors.update(factors)
 
     def _stack(self, block: int, rows: Matrix, height: int, backend: Backend) -> Array:
@@ -175,6 +185,10 @@ class Store:
         return stack[top : top + len(rows)]
 
 
+def _kind_of(block: Any) -> tuple[np.dtype, bool]:
+    return block.dtype, is_sparse(block)
+
+
 def _renumbered(matrix: Matrix, places: Array, width: int, backend: Backend) -> Matrix:
     assert is_sparse(matrix)
     with backend.sparse_calls():
@@ -186,8 +200,11 @@ def _renumbered(matrix: Matrix, places: Array, width: int, backend: Backend) -> 
 def multiply_once(order: Multiply, backend: Backend) -> Matrix:
     """With the result on the host."""
     assert order.right is not None
-    left = backend.adopt(cast(Matrix, order.data))
-    left = backend.transposed(left) if order.transposed else left
+    block = backend.adopt(cast(Matrix, order.data))
+    left: Left = block
+    if order.form != "plain":
+        term = backend.term(backend.prepare(block))
+        left = term if order.form == "gram" else term.over((0, block.shape[0]))
     product = backend.multiply(
         left, order.right, keep_sparse=order.sparse_result, exact=order.exact
     )

@@ -5,8 +5,9 @@ import socket
 from abc import abstractmethod
 from collections.abc import Sequence, Sized
 
-from gpucode.compute.arrays import Array, Matrix
+from gpucode.compute.arrays import Array
 from gpucode.compute.backend import Backend
+from gpucode.compute.terms import Left, Term
 from gpucode.protocol.messages import Hello, Part, RoundPlan
 from gpucode.transports.base import Round, Transport
 from gpucode.worker.round_work import RoundWork
@@ -38,21 +39,34 @@ class Embedded(Transport):
         """Of workers on one device. None if one of them lacks its blocks."""
         backend = self._backend_for_rounds(parts[0].worker)
         if self.shares_memory and plan.whole is not None and backend.holds(plan.whole):
-            return RoundWork(backend, [plan.whole], exact=False)
-        blocks: list[Matrix] = []
+            return RoundWork(backend, [_as_one(plan, backend)], exact=False)
+        blocks: list[Left] = []
         for part in parts:
             if (worker := self._worker(part.worker)) is None:
                 return None
-            if (own := worker.factors(plan.key, part.factors, transposed=bool(part.terms))) is None:
+            if (own := _lefts(worker, plan, part)) is None:
                 return None
             blocks += own
-        return RoundWork(
-            backend, blocks, [span for part in parts for span in part.terms], exact=plan.exact
-        )
+        return RoundWork(backend, blocks, exact=plan.exact, adds_up=plan.adds_up)
 
     def prepare(self, plan: RoundPlan) -> Round | None:
         work = self.work_for(plan, plan.parts)
         return None if work is None else _InPlace(self.backend, work)
+
+
+def _as_one(plan: RoundPlan, backend: Backend) -> Left:
+    assert plan.whole is not None
+    if plan.form == "plain":
+        return plan.whole
+    term = backend.term(plan.whole)
+    return term if plan.form == "gram" else term.over((0, plan.whole.shape[0]))
+
+
+def _lefts(worker: Worker, plan: RoundPlan, part: Part) -> Sequence[Left] | None:
+    if plan.form == "plain":
+        return worker.factors(plan.key, part.factors)
+    terms = worker.terms(plan.key, part.factors)
+    return list(map(Term.over, terms, part.spans)) if terms and part.spans else terms
 
 
 class _InPlace(Round):

@@ -1,0 +1,66 @@
+"""What sums over the row blocks cost with ten workers, in memory and under stragglers."""
+
+import heapq
+
+import numpy as np
+import pytest
+import scipy.sparse
+from helpers import assert_is_product, random_matrix
+
+import gpucode
+from gpucode import codes
+from gpucode.compute.arrays import size_in_bytes
+from gpucode.protocol.amending import with_plain_copies
+from gpucode.protocol.arrangement import Arrangement, arrangement_of
+from gpucode.protocol.referee import Assign, Finish, Policy, Referee, Withdraw
+
+DENSE = random_matrix((4000, 20))
+
+
+@pytest.mark.parametrize(
+    ("A", "code", "most"),
+    [
+        (DENSE, None, 2.4),
+        (DENSE, codes.default(10), 2.4),
+        (scipy.sparse.csr_array(DENSE * (DENSE > 1)), None, 2.1),
+    ],
+)
+def test_memory_of_a_tall_operator_that_is_used_both_ways(A, code, most):
+    with gpucode.Cluster(workers=10, device="cpu") as cluster:
+        operator = cluster.operator(A, code)
+        assert_is_product(operator.H @ DENSE[:, 0], A.T, DENSE[:, 0])
+        assert_is_product(operator @ DENSE[0], A, DENSE[0])
+        operator.gram() @ DENSE[0]
+        assert operator.nbytes <= most * size_in_bytes(A)
+
+
+def time_of_a_sum(seconds):
+    """With the default code's copies, and so many seconds for a subtask on each worker."""
+    coded = arrangement_of(codes.default(10))
+    holdings = with_plain_copies(coded.holdings, [10] * 10)
+    _, schedule = Arrangement(coded.code, coded.schedule, holdings).summed
+    referee, now = Referee(schedule, Policy(reorders_copies=True), 0.0), 0.0
+    queues, running = [[] for _ in seconds], []
+    while True:
+        for action in referee.decide(now):
+            if isinstance(action, Finish):
+                return now
+            if isinstance(action, Assign):
+                queues[action.worker] += action.subtasks
+            elif isinstance(action, Withdraw):
+                queues[action.worker] = [
+                    k for k in queues[action.worker] if k not in action.subtasks
+                ]
+        for worker, queue in enumerate(queues):
+            if queue and all(worker != busy for _, busy, _ in running):
+                heapq.heappush(running, (now + seconds[worker], worker, queue.pop(0)))
+        now, worker, subtask = heapq.heappop(running)
+        referee.on_results(worker, (subtask,), now)
+
+
+@pytest.mark.parametrize("slow", range(10))
+def test_one_slow_worker_of_ten_costs_hardly_more_than_its_share(slow):
+    seconds = np.random.default_rng(slow).uniform(1e-3, 1.02e-3, 10)
+    seconds[slow] *= 5
+    ideal = np.sort(np.outer(seconds, np.arange(1, 21)), axis=None)[99]
+    assert time_of_a_sum(seconds) <= 1.02 * ideal
