@@ -31,10 +31,10 @@ def cpu_cluster():
 @pytest.mark.parametrize("dtype", ["f8", "c8"])
 def test_one_product_whoever_is_silent(cluster, kind, dtype):
     A, X = kind(random_matrix((203, 9), dtype)), random_matrix((9, 6), dtype, seed=2)
-    gram = cluster.operator(A).gram()
+    gram = cluster.operator(A, transpose=True).gram()
     for _ in range(3):  # Rounds.
         assert_is_gram_product(gram @ X[:, 0], A, X[:, 0])
-        assert cluster.report.bytes_sent <= 4 * X[:, 0].nbytes or cluster.history.products == 1
+        assert cluster.report.bytes_sent <= 8 * X[:, 0].nbytes  # With up to two orders each.
     with patient_referee():
         for _ in each_one_silent(cluster):
             assert_is_gram_product(gram @ X, A, X)

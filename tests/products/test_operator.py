@@ -50,7 +50,8 @@ def test_nbytes_and_close(cluster):
     operator = cluster.operator(matrix, codes.static(4, 5, 2, 0.9))
     assert operator.nbytes == matrix.nbytes * 7 // 5
     assert cluster.operator(matrix, exact=True).nbytes == 2 * matrix.nbytes
-    assert cluster.operator(matrix, exact=True, transpose=True).nbytes == 4 * matrix.nbytes
+    assert cluster.operator(matrix, exact=True, transpose=True).nbytes == 2 * matrix.nbytes
+    assert cluster.operator(matrix.T, exact=True, transpose=True).nbytes == 4 * matrix.nbytes
     operator.close()
     assert operator.nbytes == 0
     with pytest.raises(gpucode.GpucodeError, match="closed"):
@@ -128,7 +129,7 @@ def test_least_squares_and_spectra(cluster, dtype, tolerance):
     np.testing.assert_allclose(np.sort(values), singular**2, rtol=tolerance)
     values, _ = linalg.lobpcg(symmetric, start, tol=1e3 * tolerance, maxiter=200)
     np.testing.assert_allclose(np.sort(values), singular**2, rtol=tolerance)
-    assert cluster.history.decoded_share > 0.2
+    assert cluster.history.late.total() >= cluster.history.products
 
 
 def test_personalised_pagerank_stays_non_negative_in_single_precision(cluster):

@@ -94,7 +94,7 @@ def test_ctrl_c_leaves_the_cluster_usable(device):
 
 def test_nothing_stays_on_the_workers(device):
     with gpucode.Cluster(4, device, silent(4, 2)) as cluster:
-        closed, forgotten = cluster.operator(A, transpose=True), cluster.operator(A)
+        closed, forgotten = cluster.operator(A.T, transpose=True), cluster.operator(A)
         eventually(lambda: all(len(worker._stores) == 3 for worker in workers_of(cluster)))
         closed.close()
         del forgotten
