@@ -8,7 +8,7 @@ import tempfile
 import numpy as np
 import scipy.sparse
 from killing import killer
-from scipy.sparse.linalg import LinearOperator, lsmr
+from scipy.sparse.linalg import cg
 
 import gpucode
 
@@ -25,14 +25,9 @@ observed += 0.1 * random.standard_normal(len(observed))
 with tempfile.TemporaryDirectory(dir=".") as folder, gpucode.Cluster() as cluster:
     for index, shard in enumerate(shards):
         scipy.sparse.save_npz(f"{folder}/part-{index}.npz", shard)
-    features, step = cluster.operator(f"{folder}/part-*.npz"), killer(cluster)
-
-    def multiply(x):
-        step()  # LSMR has no callback. Without the killing, it would take `features` itself.
-        return features @ x
-
-    watched = LinearOperator(features.shape, multiply, features.rmatvec, dtype=features.dtype)
-    fit = lsmr(watched, observed, atol=1e-13, btol=0)[0]
+    features = cluster.operator(f"{folder}/part-*.npz")
+    normal = features.gram()  # One round for each iteration, in which only 300 numbers travel.
+    fit, _ = cg(normal, features.T @ observed, rtol=1e-13, callback=killer(cluster))
     print(cluster, cluster.history, sep="\n")
 
 direct = np.linalg.lstsq(scipy.sparse.vstack(shards).toarray(), observed)[0]

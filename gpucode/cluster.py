@@ -140,6 +140,7 @@ class Cluster:
         *,
         exact: bool | None = None,
         transpose: bool = False,
+        hermitian: bool = False,
     ) -> "Operator":
         """A `LinearOperator` over `A`, placed and encoded once on the workers.
 
@@ -151,17 +152,19 @@ class Cluster:
             exact: Store plain copies instead of mixes: more memory, and the same bits whoever
                 straggles. The default for sparse `A`.
             transpose: Place what transposed products need now, instead of on their first use.
+            hermitian: `A` equals its conjugate transpose, so transposed products place nothing
+                more. A false claim is an error.
         """
 
         from gpucode.operator import Operator
 
         self._master.check_process()
         self._multiplier.check_open()
-        matrix = ResidentMatrix.open(self._multiplier, A, code, exact=exact)
+        matrix = ResidentMatrix.open(self._multiplier, A, code, exact=exact, hermitian=hermitian)
         made = Operator(matrix, self._batcher, labels.axes_of(A))
         try:
             matrix.place()
-            if transpose:
+            if transpose and not hermitian:
                 Transposed(matrix).place()
         except BaseException:
             made.close()

@@ -1,5 +1,7 @@
 """A resident matrix as SciPy's and CuPy's solvers expect it."""
 
+import operator
+import reprlib
 from concurrent.futures import Future
 from functools import cached_property
 from typing import Any, Self
@@ -7,11 +9,13 @@ from typing import Any, Self
 import numpy as np
 
 from gpucode.arrays import dtypes, labels, operands
-from gpucode.compute.arrays import Matrix
+from gpucode.compute.arrays import Matrix, is_sparse
+from gpucode.master import scanning
 from gpucode.master.batching import Batcher
 from gpucode.master.resident import ResidentMatrix
 from gpucode.master.views import ColumnGram, RowGram, Transposed, View
 from gpucode.operator_algebra import BaseOperator, conjugate
+from gpucode.sources.scans import Diagonal, SquaredNorms
 
 
 class _OnWorkers(BaseOperator):
@@ -87,9 +91,33 @@ class Operator(_OnWorkers):
         transposed: bool = False,
         conjugated: bool = False,
     ) -> None:
+        self._transposed, self._conjugated = transposed, conjugated and matrix.dtype.kind == "c"
+        if matrix.is_hermitian:
+            transposed, conjugated = False, conjugated != transposed
         view = Transposed(matrix) if transposed else matrix
         super().__init__(matrix, view, batcher, axes, conjugated=conjugated)
-        self._transposed, self._conjugated = transposed, self._conjugates
+
+    __iter__ = None  # Or `__getitem__` would make it a sequence of rows to NumPy and pandas.
+
+    def __getitem__(self, rows: int | slice) -> Any:
+        """These rows, as a NumPy or CSR array. The workers read those of a source."""
+        wanted, matrix = _rows_among(rows, self.shape[0]), self._matrix
+        transposed = self._view is not matrix
+        taken = self._conjugate(
+            scanning.take(
+                matrix.multiplier.master, matrix.snapshot(), wanted, transposed=transposed
+            )
+        )
+        taken = taken.tocsr() if is_sparse(taken) else taken
+        return taken if isinstance(rows, slice) else taken[0]
+
+    def diagonal(self, k: int = 0) -> np.ndarray:
+        """The entries (i, i + k), as a NumPy array."""
+        offset, matrix = operator.index(k), self._matrix
+        diagonal = Diagonal(-offset if self._transposed else offset)
+        rows = diagonal.rows_of(matrix.shape)
+        values = scanning.scan(matrix.multiplier.master, matrix.snapshot(), diagonal, rows)
+        return values.conj() if self._conjugated else values
 
     def gram(self) -> "Gram":
         """The operator AᴴA. Only vectors as long as a row of A travel, in one round."""
@@ -138,6 +166,13 @@ class Gram(_OnWorkers):
         )
         self._factor, self.args = factor, (factor.H, factor)
 
+    def diagonal(self) -> np.ndarray:
+        """The squared lengths of A's columns, as a NumPy array."""
+        matrix, norms = self._matrix, SquaredNorms(of_rows=self._factor._transposed)
+        squares = scanning.scan(matrix.multiplier.master, matrix.snapshot(), norms)
+        with np.errstate(over="ignore"):
+            return squares.astype(self.dtype)
+
     def _transpose(self) -> "Gram":
         if self.dtype.kind != "c":
             return self
@@ -145,3 +180,18 @@ class Gram(_OnWorkers):
 
     def _adjoint(self) -> "Gram":
         return self
+
+
+def _rows_among(rows: Any, count: int) -> range:
+    try:
+        if isinstance(rows, bool):
+            raise TypeError
+        wanted = range(count)[rows]
+    except TypeError:
+        raise TypeError(
+            f"an operator takes a row number or a slice of rows, as op[3] or op[2:10], not "
+            f"{reprlib.repr(rows)}; for columns, use op.T[2:10].T"
+        ) from None
+    except IndexError:
+        raise IndexError(f"row {rows} is out of range for an operator of {count} rows") from None
+    return wanted if isinstance(wanted, range) else range(wanted, wanted + 1)

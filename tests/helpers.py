@@ -28,6 +28,21 @@ def random_matrix(shape, dtype="f8", seed=0):
     return values.astype(dtype)
 
 
+def sparse_matrix(shape, dtype="f8", density=0.3):
+    kept = np.random.default_rng(1).random(shape) < density
+    return scipy.sparse.csr_array(random_matrix(shape, dtype) * kept)
+
+
+class Sliced:
+    """Only the master can read it."""
+
+    def __init__(self, matrix):
+        self._matrix, self.shape, self.dtype = matrix, matrix.shape, matrix.dtype
+
+    def __getitem__(self, rows):
+        return self._matrix[rows]
+
+
 def dense(matrix):
     matrix = CPU.adopt(matrix)
     return matrix.toarray() if scipy.sparse.issparse(matrix) else np.asarray(matrix)

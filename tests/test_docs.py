@@ -38,7 +38,7 @@ def test_examples(name, start):
     assert re.match(r" *uncoded: [\d.]+ s.*\n *coded: [\d.]+ s", printed)
 
 
-@pytest.mark.parametrize("name", ["kernel_ridge", "sharded_least_squares"])
+@pytest.mark.parametrize("name", ["kernel_ridge", "sharded_least_squares", "sharded_svd"])
 def test_examples_match_a_direct_solution_while_workers_are_killed(tmp_path, name):
     can_kill = is_fault_tolerant(mpiexec_command(2, fault_tolerant=True))
     script = ROOT / "examples" / f"{name}.py"

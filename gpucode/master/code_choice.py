@@ -15,6 +15,7 @@ _LEAST_ENTRIES_TO_MOVE = {False: 1 << 13, True: 1 << 16}
 """In a block, by whether it is exact. In a round, exact blocks take a call each."""
 _ENTRIES_FOR_A_TERMS_ENTRY, _FEW_ENTRIES = 4, 1 << 15
 """Terms are light if they are this much smaller than the operands, or this small in all."""
+_LEAST_INNER, _INNER_FOR_AN_OUTER = 1 << 12, 8
 
 
 class Workload(NamedTuple):
@@ -100,6 +101,19 @@ def for_resident(workers: int, workload: Workload, *, exact: bool, is_remote: bo
         fitting = min(workload.entries // _LEAST_ENTRIES_TO_MOVE[exact], workload.rows) // workers
         u = max(u, min(fitting, _FEWEST_BLOCKS_TO_MOVE))
     return sized(workers, u, exact=exact)
+
+
+def for_inner_axis(
+    workers: int, workload: Workload, height: int, right_entries: int
+) -> Code | None:
+    """None unless a product of this height should be a sum. `workload.rows` is the inner axis."""
+    if workload.rows < max(_LEAST_INNER, _INNER_FOR_AN_OUTER * max(height, workload.width)):
+        return None
+    in_terms = (workload.entries + right_entries) // _ENTRIES_FOR_A_TERMS_ENTRY
+    most = in_terms // (workers * height * workload.width)
+    if not most or workers == 1:
+        return None
+    return sized(workers, min(most, choose(workers, workload, exact=True).u), exact=True)
 
 
 def summed_forms(shape: tuple[int, ...], entries: int, code: Code) -> frozenset[Form]:

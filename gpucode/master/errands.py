@@ -1,9 +1,9 @@
 """Rows that a product needs and no worker holds: a worker reads them, and multiplies them once."""
 
 import math
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from time import perf_counter
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -36,23 +36,31 @@ class Errand(NamedTuple):
     span: Span
     only: NDArray[np.intp] | None = None
     right: Matrix | None = None
-    """Transposed. Without one, the rows are only to be seen."""
+    """Transposed. Without one, or a task, the rows are only to be seen."""
     form: Form = "plain"
     sparse_result: bool = False
     exact: bool = False
+    task: Callable[[Matrix], Any] | None = None
+
+    def order(self, key: int, number: int, data: Parcel) -> Multiply:
+        return Multiply(key, number, data, *self[2:])
 
 
 class Errands:
     """A job. A worker has one errand at a time, and one that is slow is given to another too.
 
-    What no worker can multiply, the master does itself.
+    What no worker can multiply, the master does itself. `deliver(number, result)` takes each result
+    as it comes, in place of `results`.
     """
 
-    def __init__(self, master: Master, source: Remote) -> None:
+    def __init__(
+        self, master: Master, source: Remote, deliver: Callable[[int, Any], None] | None = None
+    ) -> None:
         self._master, self._roster, self._source = master, master.roster, source
         self.key = new_number()
         self.numbers = (self.key,)
         self.results: dict[int, Matrix] = {}
+        self._deliver = deliver or self.results.__setitem__
         self.avoided: Collection[int] = ()
         """Workers to ask last."""
         self._open: dict[int, Errand] = {}
@@ -64,6 +72,14 @@ class Errands:
         if errand.right is not None:  # A late worker may read it after the caller has it back.
             errand = errand._replace(right=finished_copy(CPU.adopt(errand.right)))
         self._open[number], self._asked_at[number] = errand, []
+
+    def run(self, errands: Sequence[Errand]) -> None:
+        for number, errand in enumerate(errands):
+            self.add(number, errand)
+        try:
+            self._master.run(self)
+        finally:
+            self.close()
 
     def cancel(self, number: int) -> None:
         self._open.pop(number, None)
@@ -78,7 +94,7 @@ class Errands:
         match reply:
             case Done() if reply.results is not None and number in self._open:
                 del self._open[number]
-                self.results[number] = reply.results
+                self._deliver(number, reply.results)
             case Failed(error=error) | Loaded(error=str(error)):
                 self._errors[worker] = error
                 del self._busy[worker]
@@ -114,24 +130,19 @@ class Errands:
 
     def _send(self, worker: int, number: int) -> None:
         errand = self._open[number]
-        order = self._order(
-            number, errand, Unread(self._source.attach.key, errand.span, errand.only)
-        )
+        rows = Unread(self._source.attach.key, errand.span, errand.only)
+        order = errand.order(self.key, number, rows)
         self._busy[worker] = number
         self._roster.let_read(worker, self.key, self._source)
         self._roster.ship(worker, Shipment(self.key, iter([order]), background=False))
 
     def _do_alone(self, number: int) -> None:
         errand = self._open.pop(number)
-        if errand.right is None and self._errors:
+        if errand.right is None and errand.task is None and self._errors:
             raise WorkerError(f"no worker can read the matrix: {self._errors.popitem()[1]}")
-        order = self._order(number, errand, self._source.rows(*errand.span, errand.only))
-        if errand.right is not None:
-            self.results[number] = multiply_once(order, self._master.transport.backend_beside(None))
-
-    def _order(self, number: int, errand: Errand, data: Parcel) -> Multiply:
-        _, _, right, form, sparse_result, exact = errand
-        return Multiply(self.key, number, data, right, form, sparse_result, exact)
+        order = errand.order(self.key, number, self._source.rows(*errand.span, errand.only))
+        if order.has_result:
+            self._deliver(number, multiply_once(order, self._master.transport.backend_beside(None)))
 
 
 def run_errands(
@@ -140,10 +151,20 @@ def run_errands(
     """The results in order, on the host."""
     job = Errands(master, source)
     job.avoided = avoided
-    for number, errand in enumerate(errands):
-        job.add(number, errand)
-    try:
-        master.run(job)
-    finally:
-        job.close()
+    job.run(errands)
     return [job.results[number] for number in sorted(job.results)]
+
+
+def read_on_workers(
+    master: Master,
+    source: Remote,
+    errands: Sequence[Errand],
+    deliver: Callable[[int, Any], None] | None = None,
+) -> None:
+    """For a source that is not placed, and that the workers forget afterwards."""
+    with master:
+        try:
+            master.turn(0)
+            Errands(master, source, deliver).run(errands)
+        finally:
+            master.roster.drop(source.attach.key)

@@ -13,6 +13,7 @@ from gpucode.master.loop import Master
 from gpucode.master.product import Product
 from gpucode.master.request import Request
 from gpucode.master.shipping import within_reach
+from gpucode.master.summed import SummedProduct
 from gpucode.protocol.arrangement import arrangement_of
 from gpucode.sources.memory import InMemory
 
@@ -40,6 +41,10 @@ class OneOff:
         if len(members) < (given.n if given else 1):
             request.report.recomputed = 1
             return plain_product(source.matrix, right)
+        if not given:
+            inner = workload._replace(rows=source.shape[1], may_use_grid=False)
+            if code := code_choice.for_inner_axis(len(members), inner, source.shape[0], right.size):
+                return self._as_a_sum(source, code, members, right, request)
         if given:
             code = code_choice.fit(given, workload, safeguards=request.safeguards)
         else:
@@ -48,6 +53,20 @@ class OneOff:
             source, arrangement_of(code), members, narrow=[master.transport.narrows] * len(members)
         )
         return Product(master, layout, right, request).run()
+
+    def _as_a_sum(
+        self, left: InMemory, code: Code, members: tuple[int, ...], right: Matrix, request: Request
+    ) -> Matrix:
+        """Each worker gets some columns of the left operand, and the same rows of the right."""
+        columns = left.matrix.T
+        if is_sparse(columns):
+            with left.home.sparse_calls():
+                columns = columns.tocsr()
+        whole = [False] * len(members)
+        layout = Layout(
+            InMemory(columns), arrangement_of(code), members, narrow=whole, both_ways=True
+        )
+        return SummedProduct(self._master, layout, "transposed", right, request).run()
 
     def multiply_alone(self, right: Matrix) -> Matrix:
         return plain_product(self._matrix, right)

@@ -1,14 +1,16 @@
 """What the caller gave for an operator: a matrix that the workers read, or one for the master."""
 
 import os
+from collections.abc import Iterator
 from typing import Any, TypeAlias
 
 import numpy as np
 import scipy.sparse
 
 from gpucode.compute.arrays import Matrix
+from gpucode.compute.tiles import Span
 from gpucode.errors import WorkerError
-from gpucode.master.errands import Errand, run_errands
+from gpucode.master.errands import Errand, read_on_workers
 from gpucode.master.loop import Master
 from gpucode.sources.origin import Origin
 from gpucode.sources.origins import origin_of
@@ -40,17 +42,19 @@ def open_matrix(master: Master, A: Any) -> Data:
     return snapshot_of(A)  # An open array whose file the workers cannot reach.
 
 
+def parts_of(data: Data) -> Iterator[tuple[Span, Matrix]]:
+    """All rows, read here."""
+    if isinstance(data, RemoteMatrix | Spooled):
+        return data.pieces()
+    return iter([((0, data.shape[0]), data)])
+
+
 def _sampled(master: Master, origin: Origin) -> RemoteMatrix:
     """A worker reads the first few rows, which show their dtype, kind and fullness."""
     rows, columns = origin.shape
     height = max(1, min(rows // _ROWS_FOR_A_SAMPLE_ROW, _MOST_SAMPLE_ROWS))
     source = Remote(RemoteMatrix(origin, origin.dtype, origin.is_sparse, rows * columns), None)
-    with master:
-        try:
-            master.turn(0)
-            run_errands(master, source, [Errand((0, height))])
-        finally:
-            master.roster.drop(source.attach.key)
+    read_on_workers(master, source, [Errand((0, height))])
     sample = source.latest
     assert sample
     entries = rows * columns

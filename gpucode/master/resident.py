@@ -2,7 +2,6 @@
 
 import math
 import weakref
-from collections.abc import Iterator
 from functools import cache, cached_property, partial
 from time import perf_counter
 from typing import Any
@@ -13,15 +12,15 @@ from gpucode.arrays import dtypes
 from gpucode.codes import Code
 from gpucode.compute.arrays import Matrix, is_sparse, size_in_bytes
 from gpucode.compute.devices import CPU, backend_holding
-from gpucode.compute.tiles import Span
 from gpucode.errors import GpucodeError
 from gpucode.master import alone, code_choice
 from gpucode.master.arranging import Arranger
 from gpucode.master.code_choice import Workload
 from gpucode.master.healing import Upkeep
 from gpucode.master.multiplier import Multiplier
-from gpucode.master.opening import Data, open_matrix
+from gpucode.master.opening import Data, open_matrix, parts_of
 from gpucode.master.request import Request
+from gpucode.master.scanning import check_hermitian
 from gpucode.master.shipping import within_reach
 from gpucode.protocol.messages import Form
 from gpucode.protocol.schedule import schedule_of
@@ -35,9 +34,15 @@ class ResidentMatrix:
     """It is placed once for each precision in which it is used."""
 
     def __init__(
-        self, multiplier: Multiplier, data: Data, code: Code | None, *, exact: bool
+        self,
+        multiplier: Multiplier,
+        data: Data,
+        code: Code | None,
+        *,
+        exact: bool,
+        hermitian: bool = False,
     ) -> None:
-        self.multiplier, self.is_exact = multiplier, exact
+        self.multiplier, self.is_exact, self.is_hermitian = multiplier, exact, hermitian
         self.shape: tuple[int, ...] = data.shape
         self.dtype: np.dtype = data.dtype.newbyteorder("=")
         self.is_sparse = _is_sparse(data)
@@ -55,7 +60,13 @@ class ResidentMatrix:
 
     @classmethod
     def open(
-        cls, multiplier: Multiplier, A: Any, code: Code | None, *, exact: bool | None
+        cls,
+        multiplier: Multiplier,
+        A: Any,
+        code: Code | None,
+        *,
+        exact: bool | None,
+        hermitian: bool,
     ) -> "ResidentMatrix":
         if code is not None:
             code_choice.check(code, multiplier.master.roster)
@@ -65,7 +76,10 @@ class ResidentMatrix:
                 raise ValueError(f"exact=True needs plain copies, but {code!r} has mixes")
             exact = False if mixes else exact
         data = open_matrix(multiplier.master, A)
-        return cls(multiplier, data, code, exact=_is_sparse(data) if exact is None else exact)
+        if hermitian:
+            check_hermitian(multiplier.master, data)
+        exact = _is_sparse(data) if exact is None else exact
+        return cls(multiplier, data, code, exact=exact, hermitian=hermitian)
 
     def place(self, *, both_ways: bool = False) -> None:
         dtype = dtypes.working_dtype(self.dtype, self.dtype)
@@ -91,6 +105,8 @@ class ResidentMatrix:
     def summed_forms(self) -> frozenset[Form]:
         """The products that are best had as sums over the row blocks."""
         data, upkeeps = self.snapshot(), list(self._placed.values())
+        if self.is_hermitian:
+            return frozenset()
         if isinstance(data, RemoteMatrix) or not upkeeps:
             return frozenset({"transposed", "gram"})
         if self._code and not self.multiplier.safeguards:
@@ -107,7 +123,7 @@ class ResidentMatrix:
     def peak(self) -> int:
         if isinstance(data := self.snapshot(), RemoteMatrix) and data.ledger.is_seen.all():
             return data.ledger.peak
-        return max(dtypes.largest_magnitude(part) for _, part in self.parts())
+        return max(dtypes.largest_magnitude(part) for _, part in parts_of(self.snapshot()))
 
     def multiply(self, right: Matrix, *, in_background: bool = False) -> Matrix:
         return self.multiplier.multiply(self, right, in_background=in_background)
@@ -127,7 +143,7 @@ class ResidentMatrix:
         if is_worth_blocks and working is not None and 0 not in (*self.shape, *right.shape):
             by_blocks = partial(self._multiply_by_blocks, form)
             return dtypes.round_to(dtypes.with_real_columns(by_blocks, right, working), dtype)
-        return alone.by_parts(self.parts(), form, right)
+        return alone.by_parts(parts_of(self.snapshot()), form, right)
 
     def _multiply_by_blocks(self, form: Form, right: Matrix) -> Matrix:
         blocks = self._upkeep(right.dtype).blocks
@@ -148,12 +164,6 @@ class ResidentMatrix:
             self.multiplier.check_open()
             raise GpucodeError("the operator is closed")
         return self._data
-
-    def parts(self) -> Iterator[tuple[Span, Matrix]]:
-        data = self.snapshot()
-        if isinstance(data, RemoteMatrix | Spooled):
-            return data.pieces()
-        return iter([((0, self.shape[0]), data)])
 
     def _own_copy(self, matrix: Matrix) -> Matrix:
         """Where the workers can read it in place, if there is such a place."""

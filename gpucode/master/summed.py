@@ -19,7 +19,6 @@ from gpucode.protocol.messages import (
     Done,
     Form,
     Keep,
-    Multiply,
     Run,
     new_number,
 )
@@ -174,8 +173,7 @@ class SummedProduct(Refereed):
             self._put(blocks[subtask], results if is_all else results[index * height :][:height])
 
     def _compute_here(self, block: int) -> None:
-        _, _, right, form, is_sparse, exact = self._errand_for(block)
-        order = Multiply(-1, block, self._left.block(block), right, form, is_sparse, exact)
+        order = self._errand_for(block).order(-1, block, self._left.block(block))
         self._put(block, multiply_once(order, self._spare_device()))
 
     def _errand_for(self, block: int) -> Errand:

@@ -89,6 +89,8 @@ def _may_overflow(left: "_Sum", right: Matrix) -> bool:
 
 
 def _adjoint_product(matrix: ResidentMatrix, right: Matrix, *, in_background: bool) -> Matrix:
+    if matrix.is_hermitian:
+        return matrix.multiply(right, in_background=in_background)
     if matrix.dtype.kind != "c":
         return Transposed(matrix).multiply(right, in_background=in_background)
     return conjugate(Transposed(matrix).multiply(conjugate(right), in_background=in_background))

@@ -8,7 +8,8 @@ is factor ~j. The right operand is stored transposed, so that both are cut into 
 """
 
 import itertools
-from typing import TYPE_CHECKING, Literal, NamedTuple, TypeAlias
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
@@ -96,7 +97,7 @@ class Slab(NamedTuple):
 
 
 class Multiply(NamedTuple):
-    """Read rows, and keep nothing. Answered by `Done` if there is a `right`, then by `Loaded`."""
+    """Read rows, and keep nothing. Answered by any result's `Done`, and then by `Loaded`."""
 
     key: int
     number: int
@@ -106,6 +107,12 @@ class Multiply(NamedTuple):
     form: Form = "plain"
     sparse_result: bool = False
     exact: bool = False
+    task: Callable[[Matrix], Any] | None = None
+    """What to make of the rows, in place of a product."""
+
+    @property
+    def has_result(self) -> bool:
+        return self.right is not None or self.task is not None
 
 
 class Survey(NamedTuple):

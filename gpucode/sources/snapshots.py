@@ -14,7 +14,7 @@ from gpucode.sources.storage import Spooled, chunk_spans
 
 
 def snapshot_of(A: Any) -> Matrix | Spooled:
-    if wrappers.is_read_by_slices(A):
+    if wrappers.is_read_by_slices(A) and not hasattr(A, "matvec"):  # An operator is refused.
         return _from_slices(A)
     matrix = operands.accept(A, "A")
     _check_is_matrix(matrix.shape)

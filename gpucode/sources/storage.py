@@ -90,7 +90,7 @@ class Streamed(Held):
         return self._storage.read([(start, stop)], self.dtype)
 
     def take(self, indices: NDArray[np.intp]) -> NDArray:
-        return self._storage.read(_runs_of(indices), self.dtype)
+        return self._storage.read(runs_of(indices), self.dtype)
 
     def for_sending(self, spans: Sequence[Span]) -> NDArray:
         return self._storage.read(spans, self.dtype)
@@ -101,7 +101,7 @@ class Streamed(Held):
         return Norms(*map(np.concatenate, zip(*parts, strict=True)))
 
 
-def _runs_of(indices: NDArray[np.intp]) -> list[Span]:
+def runs_of(indices: NDArray[np.intp]) -> list[Span]:
     """The fewest spans that hold these ascending indices."""
     runs = np.split(indices, np.flatnonzero(np.diff(indices) != 1) + 1)
     return [(int(run[0]), int(run[-1]) + 1) for run in runs if run.size]

@@ -105,7 +105,7 @@ class Store:
                         rows = self.encode(load, backend)
                 case Keep():
                     self._take_over(load, backend)
-                case Multiply() if load.right is not None:
+                case Multiply() if load.has_result:
                     results.append(Done(load.key, (load.number,), multiply_once(load, backend)))
                 case Survey():
                     room = backend.free_bytes()
@@ -199,6 +199,8 @@ def _renumbered(matrix: Matrix, places: Array, width: int, backend: Backend) -> 
 
 def multiply_once(order: Multiply, backend: Backend) -> Matrix:
     """With the result on the host."""
+    if order.task:
+        return order.task(cast(Matrix, order.data))
     assert order.right is not None
     block = backend.adopt(cast(Matrix, order.data))
     left: Left = block

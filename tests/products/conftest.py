@@ -36,3 +36,10 @@ def device(request):
 def cluster(device):
     with gpucode.Cluster(workers=4, device=device) as cluster:
         yield cluster
+
+
+@pytest.fixture
+def cpu_cluster():
+    """For what happens on the host, whatever the device."""
+    with gpucode.Cluster(workers=4, device="cpu") as cluster:
+        yield cluster

@@ -21,12 +21,6 @@ def assert_is_gram_product(result, A, x):
         assert not finite.any() or (abs(result - expected)[finite] <= bound[finite]).all()
 
 
-@pytest.fixture
-def cpu_cluster():
-    with gpucode.Cluster(workers=4, device="cpu") as cluster:
-        yield cluster
-
-
 @pytest.mark.parametrize("kind", KINDS)
 @pytest.mark.parametrize("dtype", ["f8", "c8"])
 def test_one_product_whoever_is_silent(cluster, kind, dtype):

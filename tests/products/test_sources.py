@@ -37,13 +37,6 @@ def save_shards(folder, matrix, heights):
     return str(folder / "part-*")
 
 
-@pytest.fixture
-def cpu_cluster():
-    """For what happens on the host, whatever the device."""
-    with gpucode.Cluster(workers=4, device="cpu") as cluster:
-        yield cluster
-
-
 @pytest.mark.parametrize(
     ("make", "dtype", "exact"),
     [

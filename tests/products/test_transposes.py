@@ -3,32 +3,19 @@
 import numpy as np
 import pytest
 import scipy.sparse
-from helpers import assert_is_product, each_one_silent, patient_referee, random_matrix, silent
+from helpers import (
+    Sliced,
+    assert_is_product,
+    each_one_silent,
+    patient_referee,
+    random_matrix,
+    silent,
+    sparse_matrix,
+)
 
 import gpucode
 from gpucode import codes
 from gpucode.sources.storage import Spooled
-
-
-def sparse_matrix(shape, dtype="f8", density=0.3):
-    kept = np.random.default_rng(1).random(shape) < density
-    return scipy.sparse.csr_array(random_matrix(shape, dtype) * kept)
-
-
-class Sliced:
-    """Only the master can read it."""
-
-    def __init__(self, matrix):
-        self._matrix, self.shape, self.dtype = matrix, matrix.shape, matrix.dtype
-
-    def __getitem__(self, rows):
-        return self._matrix[rows]
-
-
-@pytest.fixture
-def cpu_cluster():
-    with gpucode.Cluster(workers=4, device="cpu") as cluster:
-        yield cluster
 
 
 @pytest.mark.parametrize("make", [random_matrix, sparse_matrix])

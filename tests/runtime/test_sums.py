@@ -1,11 +1,12 @@
-"""What sums over the row blocks cost with ten workers, in memory and under stragglers."""
+"""Sums and scans over the row blocks: their memory, and workers that are slow, frozen or dead."""
 
 import heapq
 
 import numpy as np
 import pytest
 import scipy.sparse
-from helpers import assert_is_product, random_matrix
+from elastic import await_members, elastic_cluster
+from helpers import assert_is_product, patient_referee, random_matrix, silent
 
 import gpucode
 from gpucode import codes
@@ -32,6 +33,37 @@ def test_memory_of_a_tall_operator_that_is_used_both_ways(A, code, most):
         assert_is_product(operator @ DENSE[0], A, DENSE[0])
         operator.gram() @ DENSE[0]
         assert operator.nbytes <= most * size_in_bytes(A)
+
+
+@pytest.mark.parametrize("kind", [np.asarray, scipy.sparse.csr_array])
+@patient_referee()
+def test_copies_are_healed_from_the_snapshot(kind):
+    with elastic_cluster(5) as (cluster, transport):
+        operator = cluster.operator(kind(DENSE))
+
+        def multiply():
+            assert_is_product(operator.T @ DENSE[:, 0], DENSE.T, DENSE[:, 0])
+            np.testing.assert_allclose(operator.gram() @ DENSE[0], DENSE.T @ (DENSE @ DENSE[0]))
+            assert_is_product(operator @ DENSE[0], DENSE, DENSE[0])
+
+        multiply()
+        transport.kill(1)
+        await_members(cluster, multiply, [0, 2, 3, 4])
+        for worker in (0, 2, 3, 4):
+            cluster.stragglers = silent(5, worker)
+            multiply()
+        assert cluster.history.recomputed == 0
+
+
+@pytest.mark.parametrize("fault", ["kill", "freeze"])
+def test_a_source_is_scanned_without_one_of_the_workers(fault):
+    source = gpucode.Rows(lambda start, stop: DENSE[start:stop], DENSE.shape, "f8")
+    with elastic_cluster(4) as (cluster, transport):
+        operator = cluster.operator(source)
+        getattr(transport, fault)(0)
+        np.testing.assert_array_equal(operator[5:3000], DENSE[5:3000])
+        np.testing.assert_array_equal(operator.diagonal(), DENSE.diagonal())
+        np.testing.assert_allclose(operator.gram().diagonal(), (DENSE**2).sum(axis=0))
 
 
 def time_of_a_sum(seconds):
