@@ -68,10 +68,18 @@ class Network:
         path = f"PATH={_SSH.parent}{os.pathsep}{os.environ['PATH']}"
         return self.on_host(0, ["env", path, *command])
 
-    def slow(self, worker: int) -> None:
-        shaping = ("root", "tbf", "rate", "2mbit", "burst", "16kb", "latency", "200ms")
-        _run("tc", "-n", self.hosts[0], "qdisc", "add", "dev", f"to{worker + 1}", *shaping)
-        _run("tc", "-n", self.hosts[worker + 1], "qdisc", "add", "dev", "eth0", *shaping)
+    def worker_with(self, process: psutil.Process) -> int:
+        return next(i for i in range(len(self.hosts) - 1) if process in self.processes(i + 1))
+
+    def slow(self, worker: int, rate: str = "2mbit") -> None:
+        self._shape(worker, "add", "tbf", "rate", rate, "burst", "16kb", "latency", "200ms")
+
+    def restore(self, worker: int) -> None:
+        self._shape(worker, "delete")
+
+    def _shape(self, worker: int, action: str, *shaping: str) -> None:
+        for host, link in ((0, f"to{worker + 1}"), (worker + 1, "eth0")):
+            _run("tc", "-n", self.hosts[host], "qdisc", action, "dev", link, "root", *shaping)
 
     def cut(self, worker: int) -> None:
         """Packets vanish, and neither end is told."""
