@@ -132,6 +132,11 @@ def eventually(condition, seconds=20):
         time.sleep(0.01)
 
 
+def await_placing(cluster):
+    """So that blocks for a late worker are not counted among a product's bytes."""
+    eventually(lambda: cluster.workers and not cluster._master.roster.is_shipping)
+
+
 def scaled(on_a_card, emulated):
     """A size that makes a real GPU busy for a while, or one that the emulator can afford."""
     return emulated if IS_EMULATED else on_a_card

@@ -41,7 +41,8 @@ class OneOff:
         if len(members) < (given.n if given else 1):
             request.report.recomputed = 1
             return plain_product(source.matrix, right)
-        if not given:
+        # A sparse matrix has to be copied to be cut by columns, which pays only if less is sent.
+        if not (given or (source.sparse and master.transport.shares_memory)):
             inner = workload._replace(rows=source.shape[1], may_use_grid=False)
             if code := code_choice.for_inner_axis(len(members), inner, source.shape[0], right.size):
                 return self._as_a_sum(source, code, members, right, request)

@@ -67,6 +67,32 @@ def test_values_are_exact_and_the_callers_own(cpu_cluster, kind, give, dtype):
         assert_same(op.gram().diagonal(), (values.T @ values).diagonal())
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("is_sparse", [False, True])
+def test_a_matrix_and_vectors_that_lie_on_a_gpu(is_sparse):
+    import cupy
+    import cupyx.scipy.sparse
+
+    half, y = sparse_matrix((9, 9)), random_matrix(4500)
+    A, tall = half + half.T, sparse_matrix((4500, 5))
+    upload = cupyx.scipy.sparse.csr_matrix if is_sparse else cupy.asarray
+    if not is_sparse:
+        A, tall = A.toarray(), tall.toarray()
+    with gpucode.Cluster(workers=4, device="gpu") as cluster:
+        assert_same(cluster.operator(upload(A), hermitian=True).diagonal(), A.diagonal())
+        op = cluster.operator(upload(tall))
+        assert_same(op[7:1:-2], tall[7:1:-2])
+        assert_same(op.T[1:3], tall.T[1:3])
+        np.testing.assert_allclose(op.gram().diagonal(), (tall.T @ tall).diagonal())
+        for cluster.stragglers in (None, None, silent(4, 0, 1, 2)):
+            for product in (
+                op.T @ cupy.asarray(y),
+                cluster.matmul(upload(tall).T, cupy.asarray(y)),
+            ):
+                assert isinstance(product, cupy.ndarray)
+                assert_is_product(product, tall.T, y)
+
+
 def test_an_operator_is_not_a_sequence(cpu_cluster):
     op = cpu_cluster.operator(random_matrix((5, 3)))
     for key in ((0, 1), [1, 2], np.arange(2), 1.0, True, None, ..., slice(0.5, 2)):

@@ -2,7 +2,7 @@ import numpy as np
 import pandas as pd
 import pytest
 import scipy.sparse
-from helpers import dense, each_one_silent, patient_referee, random_matrix, silent
+from helpers import await_placing, dense, each_one_silent, patient_referee, random_matrix, silent
 from scipy.sparse.linalg import cg
 
 import gpucode
@@ -26,10 +26,11 @@ def assert_is_gram_product(result, A, x):
 def test_one_product_whoever_is_silent(cluster, kind, dtype):
     A, X = kind(random_matrix((203, 9), dtype)), random_matrix((9, 6), dtype, seed=2)
     gram = cluster.operator(A, transpose=True).gram()
-    for _ in range(3):  # Rounds.
-        assert_is_gram_product(gram @ X[:, 0], A, X[:, 0])
-        assert cluster.report.bytes_sent <= 8 * X[:, 0].nbytes  # With up to two orders each.
+    await_placing(cluster)
     with patient_referee():
+        for _ in range(3):  # Rounds.
+            assert_is_gram_product(gram @ X[:, 0], A, X[:, 0])
+            assert cluster.report.bytes_sent <= 8 * X[:, 0].nbytes  # Up to two orders each.
         for _ in each_one_silent(cluster):
             assert_is_gram_product(gram @ X, A, X)
     assert (cluster.history.products, cluster.history.recomputed) == (8, 0)

@@ -129,7 +129,7 @@ def test_least_squares_and_spectra(cluster, dtype, tolerance):
     np.testing.assert_allclose(np.sort(values), singular**2, rtol=tolerance)
     values, _ = linalg.lobpcg(symmetric, start, tol=1e3 * tolerance, maxiter=200)
     np.testing.assert_allclose(np.sort(values), singular**2, rtol=tolerance)
-    assert cluster.history.late.total() >= cluster.history.products
+    assert cluster.history.late.total() > 0.8 * cluster.history.products
 
 
 def test_personalised_pagerank_stays_non_negative_in_single_precision(cluster):

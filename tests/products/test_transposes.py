@@ -6,6 +6,7 @@ import scipy.sparse
 from helpers import (
     Sliced,
     assert_is_product,
+    await_placing,
     each_one_silent,
     patient_referee,
     random_matrix,
@@ -119,6 +120,7 @@ def test_a_banded_matrix_whose_columns_were_narrowed(cpu_cluster):
 def test_a_worker_gets_only_its_rows_of_y(cpu_cluster, rows):
     A, y = random_matrix((rows, 2)), random_matrix(rows)
     operator = cpu_cluster.operator(A, transpose=True)
+    await_placing(cpu_cluster)
     for cpu_cluster.stragglers in (None, silent(4, 1)):
         with patient_referee():
             assert_is_product(operator.T @ y, A.T, y)
