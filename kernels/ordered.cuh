@@ -5,8 +5,6 @@
 
 constexpr int MAX_SUBTASKS = 32;
 constexpr u64 STOPPED = 1ull << 62;
-// Reading the host's flag crosses the bus, so only some tickets do it.
-constexpr int TICKETS_PER_STOP_CHECK = 32;
 
 // Zero between launches.
 struct Counters {
@@ -68,7 +66,8 @@ __device__ void run_in_order(const Order& order, Work work, Finish finish) {
   Counters& counters = *order.counters;
   const auto draw = [&] {
     u64 ticket = atomicAdd(&counters.next_ticket, 1);
-    if (ticket % TICKETS_PER_STOP_CHECK == 0 && order.signals->stop_through >= order.number)
+    // Reads of the host's flag cross the bus one after another, so one block makes them for all.
+    if (blockIdx.x == 0 && order.signals->stop_through >= order.number)
       ticket = atomicOr(&counters.next_ticket, STOPPED) | STOPPED;
     drawn = ticket;
   };

@@ -14,7 +14,7 @@ MIX_OUTPUTS = (1, 2, 4, 8, 12, 16)
 DENSE_VECTORS = 4
 """The most vectors in an ordered dense launch. With more, the registers hold too few rows."""
 
-_HEADERS = ("common.cuh", "ordered.cuh")
+_HEADERS = ("common.cuh", "ordered.cuh", "terms.cuh")
 _C_TYPES = {"f": "float", "d": "double"}
 _C_BOOLS = ("false", "true")
 
@@ -64,6 +64,22 @@ def tiles_kernel(dtype: np.dtype, parts: int) -> tuple[str, str]:
     return "ordered_tiles.cu", f"ordered_tiles<{_C_TYPES[dtype.char]},{parts}>"
 
 
+def term_row_bytes(vectors: int) -> list[int]:
+    """How much of a row one thread may take, ascending. Its sums must fit in the registers."""
+    return sorted({64, 256 >> (vectors - 1).bit_length()})
+
+
+def dense_terms_kernel(
+    dtype: np.dtype, parts: int, width: int, vectors: int, row_bytes: int
+) -> tuple[str, str]:
+    shape = f"{1 << (vectors - 1).bit_length()},{row_bytes}"
+    return "terms_dense.cu", f"terms_dense<{_C_TYPES[dtype.char]},{parts},{width},{shape}>"
+
+
+def csr_terms_kernel(dtype: np.dtype, parts: int) -> tuple[str, str]:
+    return "terms_csr.cu", f"terms_csr<{_C_TYPES[dtype.char]},{parts}>"
+
+
 def all_kernels() -> set[tuple[str, str]]:
     """Every (file, instantiation) that the functions above can name."""
     kernels = set()
@@ -75,7 +91,10 @@ def all_kernels() -> set[tuple[str, str]]:
             for parts, vectors in product((1, 2), range(1, DENSE_VECTORS + 1)):
                 kernels.add(dense_kernel(dtype, parts, max(parts, width), vectors))
                 kernels.add(csr_kernel(dtype, parts, vectors))
+                for size in term_row_bytes(vectors):
+                    kernels.add(dense_terms_kernel(dtype, parts, max(parts, width), vectors, size))
         for parts, sparse_blocks in product((1, 2), (False, True)):
             kernels.add(gather_kernel(dtype, parts, sparse_blocks))
             kernels.add(tiles_kernel(dtype, parts))
+            kernels.add(csr_terms_kernel(dtype, parts))
     return kernels

@@ -11,7 +11,7 @@ import cupyx.scipy.sparse
 import numpy as np
 from numpy.typing import NDArray
 
-from gpucode.compute import cublas, gpu_kernels, ordered_plans
+from gpucode.compute import cublas, gpu_kernels, ordered_plans, term_plans
 from gpucode.compute.arrays import Array, Kind, Matrix, Sparse, gpu_index, is_sparse
 from gpucode.compute.backend import Backend, Batch, Group
 from gpucode.compute.gpu_copies import copier_of, download, upload
@@ -153,11 +153,16 @@ class GpuBackend(Backend):
         return self.prepare(by_rows)
 
     def term(self, block: Matrix) -> Term:
-        return Term(block, self.transposed(block) if is_sparse(block) else None)
+        needs_a_copy = is_sparse(block) and not term_plans.is_tall(block)
+        return Term(block, self.transposed(block) if needs_a_copy else None)
 
     def group(self, lefts: Sequence[Left], right: Matrix, *, exact: bool) -> Group:
         if isinstance(lefts[0], Term):
-            return _ByProducts(cast(Sequence[Term], lefts), right, exact=exact)
+            terms = cast(Sequence[Term], lefts)
+            if planner := term_plans.planner_for(terms[0], right):
+                alike = takewhile(lambda t: term_plans.planner_for(t, right) is planner, terms)
+                return OrderedGroup(list(alike), planner, right.shape[0])
+            return _ByProducts(terms, right, exact=exact)
         return self._group_of_matrices(cast(Sequence[Matrix], lefts), right, exact=exact)
 
     def _group_of_matrices(self, lefts: Sequence[Matrix], right: Matrix, *, exact: bool) -> Group:
@@ -221,7 +226,9 @@ class _ByProducts(Group):
 
     def __init__(self, terms: Sequence[Term], right: Matrix, *, exact: bool) -> None:
         count = 1 if is_sparse(right) else cublas.worth_a_call(terms[0].block.size, right.shape[0])
-        self.terms, self.is_exact = terms[:count], exact
+        # Each term has one way to be computed, or its bits would depend on its group.
+        alike = takewhile(lambda term: not term_plans.planner_for(term, right), terms[:count])
+        self.terms, self.is_exact = list(alike), exact
         super().__init__(self.terms)
 
 

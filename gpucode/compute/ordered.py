@@ -12,6 +12,7 @@ from gpucode.compute.backend import LARGEST_GROUP, Batch, Group
 from gpucode.compute.cuda_sources import THREADS
 from gpucode.compute.gpu_streams import is_idle
 from gpucode.compute.ordered_plans import Planner, layout
+from gpucode.compute.terms import Left
 from gpucode.errors import OutOfMemoryError
 
 _BLOCKS_PER_MULTIPROCESSOR = 4
@@ -38,13 +39,12 @@ class OrderedLauncher:
 class OrderedGroup(Group):
     """One launch, worked out beforehand: that takes several times as long as launching does."""
 
-    def __init__(self, lefts: Sequence[Matrix], planner: Planner, vectors: int) -> None:
+    def __init__(self, lefts: Sequence[Left], planner: Planner, vectors: int) -> None:
         super().__init__(lefts)
         self.plan = plan = planner(self, vectors)
-        fields = [*plan.fields, *(field for subtask in plan.subtasks for field in subtask)]
-        size = _ORDER_AND_OPERANDS.size + 8 * (
-            len(plan.fields) + LARGEST_GROUP * len(plan.subtasks[0])
-        )
+        shared = [0] * bool(plan.scratch_bytes) + plan.fields
+        fields = [*shared, *(field for subtask in plan.subtasks for field in subtask)]
+        size = _ORDER_AND_OPERANDS.size + 8 * (len(shared) + LARGEST_GROUP * len(plan.subtasks[0]))
         self._argument = bytearray(size)
         struct.pack_into(f"{len(fields)}q", self._argument, _ORDER_AND_OPERANDS.size, *fields)
         self._arguments = (np.frombuffer(self._argument, [("fields", np.int64, size // 8)]),)
@@ -71,6 +71,12 @@ class OrderedGroup(Group):
             out.data.ptr,
             out.strides[0] // out.itemsize,
         )
+        if plan.scratch_bytes:
+            # Only this stream can get the memory again, so we need not hold on to it.
+            scratch = cupy.cuda.alloc(plan.scratch_bytes)
+            if plan.zeroed_bytes:
+                scratch.memset_async(0, plan.zeroed_bytes, launcher.stream)
+            struct.pack_into("q", self._argument, _ORDER_AND_OPERANDS.size, scratch.ptr)
         blocks = min(plan.tickets_per_subtask * len(self.lefts), launcher.most_blocks)
         gpu_kernels.load(*plan.kernel, launcher.device)((blocks,), (THREADS,), self._arguments)
         return _OrderedBatch(launcher, self, out, given, vectors)

@@ -23,7 +23,7 @@ _MOST_WORK_IN_TILES = 1 << 31
 _LARGEST_INDEX = 2**31 - 1
 _TICKET_BYTES = 1 << 15
 # As in the kernels.
-_CSR_TICKET_ITEMS, _GATHER_TICKET_ENTRIES, _TILE = 2048, 4 * THREADS, 32
+CSR_TICKET_ITEMS, _GATHER_TICKET_ENTRIES, _TILE = 2048, 4 * THREADS, 32
 
 
 class Plan(NamedTuple):
@@ -35,7 +35,10 @@ class Plan(NamedTuple):
     subtasks: list[tuple[int, ...]]
     takes_strides: bool = True
     """Otherwise the vectors must be contiguous and aligned."""
-    scratch: cupy.ndarray | None = None
+    scratch_bytes: int = 0
+    """If not zero, each launch gets so much memory, whose address comes before the `fields`."""
+    zeroed_bytes: int = 0
+    """At the start of that memory."""
 
 
 Planner: TypeAlias = Callable[[Group, int], Plan]
@@ -90,7 +93,7 @@ def with_tickets(matrix: Sparse) -> Sparse:
     prepared: Any = copy.copy(with_narrow_indices(matrix))
     rows = matrix.shape[0]
     row_ends = prepared.indptr[1:] + cupy.arange(1, rows + 1)
-    ticket_starts = cupy.arange(0, rows + matrix.nnz + _CSR_TICKET_ITEMS, _CSR_TICKET_ITEMS)
+    ticket_starts = cupy.arange(0, rows + matrix.nnz + CSR_TICKET_ITEMS, CSR_TICKET_ITEMS)
     prepared.rows_before = cupy.searchsorted(row_ends, ticket_starts, "right").astype(np.int32)
     return prepared
 
@@ -142,9 +145,9 @@ def _plan_csr(group: Group, vectors: int) -> Plan:
         arrays, rows = (left.data, left.indices, left.indptr, left.rows_before), left.shape[0]
         subtasks.append((*(array.data.ptr for array in arrays), rows + left.nnz, rows, top))
     tickets = max(1, *(len(left.rows_before) - 1 for left, _ in _blocks(group)))
-    carries = cupy.empty(tickets * len(subtasks) * vectors, group.lefts[0].dtype)
+    carry_bytes = tickets * len(subtasks) * vectors * group.lefts[0].dtype.itemsize
     kernel = cuda_sources.csr_kernel(*_entry_type(group), vectors)
-    return Plan(kernel, tickets, [carries.data.ptr], subtasks, vectors > 1, carries)
+    return Plan(kernel, tickets, [], subtasks, vectors > 1, carry_bytes)
 
 
 def _plan_gather(group: Group, vectors: int) -> Plan:

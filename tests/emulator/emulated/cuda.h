@@ -89,6 +89,7 @@ inline unsigned long long atomicOr(unsigned long long* address, unsigned long lo
 }
 
 inline void __syncthreads() { emulated::meet_block(false); }
+inline void __syncwarp() { emulated::meet_warp(0); }
 inline int __syncthreads_or(int vote) { return emulated::meet_block(vote); }
 template <typename T> T __shfl_sync(unsigned, T value, int lane) {
   return emulated::from_lane(value, lane);

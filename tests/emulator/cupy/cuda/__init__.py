@@ -5,6 +5,7 @@ from cupy.cuda.memory import (  # noqa: F401
     MemoryPointer,
     MemoryPool,
     UnownedMemory,
+    alloc,
     malloc_managed,
     set_allocator,
     using_allocator,

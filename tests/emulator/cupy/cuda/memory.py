@@ -98,6 +98,13 @@ class MemoryPointer:
     def copy_to_host_async(self, address, size, stream=None):
         _copy(address, self.ptr, size, stream)
 
+    def memset_async(self, value, size, stream=None):
+        def fill(operation):
+            allocation = memory.reach(operation, self.ptr, "memset")
+            allocation.bytes[self.ptr - allocation.start :][:size] = value
+
+        _queue_of(stream).add(fill)
+
 
 def _copy(target, source, size, on):
     if size:
