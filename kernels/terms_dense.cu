@@ -54,7 +54,7 @@ __device__ Pack<T, WIDTH> sum_over_teams(Pack<T, WIDTH> pack, int lanes) {
 
 // A thread has BYTES of each row. The vectors of AᴴAx must be contiguous.
 template <typename T, int PARTS, int WIDTH, int VECTORS, int BYTES>
-__global__ void __launch_bounds__(THREADS, BYTES > 128 ? 1 : 2)
+__global__ void __launch_bounds__(THREADS, VECTORS * BYTES > 128 ? 1 : 2)
     terms_dense(const __grid_constant__ TermsLaunch<T, DenseBlock<T>> launch) {
   constexpr int PACKS = BYTES / sizeof(T) / WIDTH, ROWS = BYTES < 128 ? 128 / BYTES : 1;
   const Operands<T>& operands = launch.operands;
