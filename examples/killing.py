@@ -1,4 +1,4 @@
-"""Shared by two examples: kill workers in the middle of a solve, as pre-emption would."""
+"""Shared by several examples: kill workers in the middle of a solve, as pre-emption would."""
 
 import argparse
 import os

@@ -1,4 +1,4 @@
-"""The largest singular values by subspace iteration. A block of columns is one round."""
+"""The largest singular values by subspace iteration. A block of columns is one product."""
 
 import numpy as np
 from straggling import with_and_without_coding

@@ -1,4 +1,4 @@
-"""What the examples share: one solver, run under a slow worker without coding and then with it."""
+"""Shared by several examples: runs a solver with one slow worker, first uncoded and then coded."""
 
 import time
 

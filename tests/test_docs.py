@@ -1,21 +1,35 @@
 """The manual's code, the examples and the batch script all run."""
 
+import dataclasses
 import os
 import re
+import shlex
 import sys
 import sysconfig
 
 import pytest
 from helpers import GPUCODE, ROOT, execute, write_script
 
+import gpucode
 from gpucode.launch.mpiexec import is_fault_tolerant, mpiexec_command
+from gpucode.operator import Operator
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 EXAMPLES = ["pagerank", "conjugate_gradients", "least_squares", "randomised_svd"]
 
 
+def blocks(page, language):
+    return re.findall(rf"(?ms)^```{language}\n(.*?)^```", page.read_text())
+
+
 def python_blocks(page):
-    return re.findall(r"(?ms)^```python\n(.*?)^```", page.read_text())
+    return blocks(page, "python")
+
+
+def anchors(page):
+    """As GitHub makes them from the headings."""
+    headings = re.findall(r"(?m)^#+ (.*)", re.sub(r"(?ms)^```.*?^```", "", page.read_text()))
+    return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
 
 
 @pytest.mark.parametrize("page", [*filter(python_blocks, PAGES)], ids=lambda page: page.name)
@@ -27,6 +41,43 @@ def test_the_code_on_each_page(tmp_path, page):
 def test_links_lead_somewhere(page):
     targets = re.findall(r"\]\((?!http|#)([^)#]+)", page.read_text())
     assert [target for target in targets if not (page.parent / target).exists()] == []
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_to_sections_find_their_headings(page):
+    links = re.findall(r"\]\((?!http)([^)#]*)#([^)]+)", page.read_text())
+    missing = [(to, name) for to, name in links if name not in anchors(page.parent / (to or page))]
+    assert missing == []
+
+
+def test_the_first_solve_as_a_reader_follows_it(tmp_path):
+    page = ROOT / "docs" / "first-solve.md"
+    for script in blocks(page, "py"):
+        (tmp_path / script.split()[1]).write_text(script)  # The first line is "# NAME".
+    programs = {"python": [sys.executable], "gpucode": GPUCODE}
+    commands = map(shlex.split, blocks(page, "sh"))
+    _, alone, on_mpi, on_dask = (
+        execute(*programs[program], *words, cwd=tmp_path).stdout for program, *words in commands
+    )
+    for printed in (alone, on_mpi, on_dask):
+        assert "first coefficients: [1. 2. 3.]" in printed
+    assert "4 workers" in on_mpi
+
+
+def test_the_reference_has_every_exported_name():
+    text = (ROOT / "docs" / "api.md").read_text()
+    assert [name for name in gpucode.__all__ if f"`{name}`" not in text] == []
+
+
+@pytest.mark.parametrize(
+    ("variable", "kind"),
+    [("cluster", gpucode.Cluster), ("op", Operator), ("report", gpucode.Report)],
+)
+def test_the_reference_has_every_public_member(variable, kind):
+    documented = re.findall(rf"`{variable}\.(\w+)", (ROOT / "docs" / "api.md").read_text())
+    fields = dataclasses.fields(kind) if dataclasses.is_dataclass(kind) else ()
+    members = {*dir(kind), *(field.name for field in fields)}
+    assert {name for name in members if not name.startswith("_")} - set(documented) == set()
 
 
 @pytest.mark.parametrize("name", EXAMPLES)
