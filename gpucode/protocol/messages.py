@@ -23,6 +23,8 @@ if TYPE_CHECKING:
 
 SMALL_RIGHT_BYTES = 1 << 20
 """Up to here the right operand travels with the order to run."""
+LONGEST_ROUND_BYTES = 1 << 23
+"""Of a round's right operand, and of its results. The master keeps standing room for both."""
 
 new_number = itertools.count().__next__
 """For keys and jobs."""
@@ -212,8 +214,13 @@ class RoundPlan(NamedTuple):
     @property
     def is_small(self) -> bool:
         """Whether the right operand and the product each go quickest whole, through the host."""
+        return self.vector_bytes <= SMALL_RIGHT_BYTES
+
+    @property
+    def vector_bytes(self) -> int:
+        """Of the right operand or the results, whichever is larger."""
         (terms, width), rows = self.right_shape, self.parts[-1].rows[1]
-        return max(terms, rows) * width * self.dtype.itemsize <= SMALL_RIGHT_BYTES
+        return max(terms, rows) * width * self.dtype.itemsize
 
 
 class Pong(NamedTuple):

@@ -3,7 +3,9 @@
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from gpucode.protocol.messages import Part, RoundPlan
+from gpucode.compute.backend import Backend
+from gpucode.compute.devices import CPU
+from gpucode.protocol.messages import LONGEST_ROUND_BYTES, Part, RoundPlan
 from gpucode.transports.embedded.host import Embedded
 from gpucode.worker.round_work import RoundWork
 
@@ -28,6 +30,11 @@ class Prepare(NamedTuple):
 
     def work_on(self, local: Embedded) -> RoundWork | None:
         return local.work_for(self.plan, self.plan.parts)
+
+
+def suits_a_round(plan: RoundPlan, masters_device: Backend) -> bool:
+    """A round goes through the host, which for a master with a GPU is a detour."""
+    return plan.vector_bytes <= LONGEST_ROUND_BYTES if masters_device is CPU else plan.is_small
 
 
 def share_of_cores(cores: frozenset[int], neighbours: Iterable[frozenset[int]]) -> int:

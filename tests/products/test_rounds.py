@@ -70,6 +70,17 @@ def test_the_referee_takes_over_a_round_that_misses_its_deadline(cluster, refere
         assert any(refereed), f"no round was late: {case}"
 
 
+def test_long_vectors_go_as_rounds(cpu_cluster, refereed, monkeypatch):
+    monkeypatch.setattr(Pace, "allowance", 60)
+    A = scipy.sparse.diags_array([1.0, -2], offsets=[0, 1], shape=(150_000, 150_000), format="csr")
+    operator = cpu_cluster.operator(A)
+    for count, x in enumerate(right_operands(A, A.shape[1]), 1):
+        assert_is_product(operator @ x, A, x)
+        if count == len(refereed) + 2:
+            return
+    pytest.fail("there were no rounds")
+
+
 def test_operators_and_widths_take_turns(cluster, refereed):
     A = random_matrix((40, 30))
     operator = cluster.operator(A)

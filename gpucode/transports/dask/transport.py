@@ -17,7 +17,7 @@ from gpucode.transports.base import Round, Transport
 from gpucode.transports.dask.channel import Channel, Packer, wake
 from gpucode.transports.dask.members import Members
 from gpucode.transports.dask.rounds import DaskRound
-from gpucode.transports.remote import START_SECONDS, Prepare, share_of_cores
+from gpucode.transports.remote import START_SECONDS, Prepare, share_of_cores, suits_a_round
 
 _SECONDS_BETWEEN_LOOKS = 2e-3
 _SECONDS_BETWEEN_COPIES = 100e-6
@@ -117,7 +117,7 @@ class DaskTransport(Transport):
         return self._members.replies.take_all(until)
 
     def prepare(self, plan: RoundPlan) -> Round | None:
-        return DaskRound(self, plan) if plan.is_small else None
+        return DaskRound(self, plan) if suits_a_round(plan, self.backend) else None
 
     @property
     def is_mid_message(self) -> bool:

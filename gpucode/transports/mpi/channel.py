@@ -54,7 +54,9 @@ _Entry: TypeAlias = tuple[int, int, int, bool, int]
 class Channel:
     """Any method may raise `MPI.Exception` if the other rank has died."""
 
-    def __init__(self, comm: MPI.Comm, rank: int, backoff: Backoff) -> None:
+    def __init__(
+        self, comm: MPI.Comm, rank: int, backoff: Backoff, head_bytes: int = SMALL_RIGHT_BYTES
+    ) -> None:
         self.gpu: GpuRoutes | None = None
         self.last_sent: type | None = None
         self._backoff = backoff
@@ -70,7 +72,7 @@ class Channel:
         self.head_came_at = self.moved_at = 0.0
         """When the other rank last took or delivered a part of a long message."""
         # Pages that no round touches take no memory.
-        head = np.empty(ROUND_HEADER.size + SMALL_RIGHT_BYTES, np.uint8)
+        head = np.empty(ROUND_HEADER.size + head_bytes, np.uint8)
         self._head_bytes, self._awaits_head = head.data, False
         self._head_request = comm.Recv_init([head, MPI.BYTE], rank, DATA_TAG)
         self.round_operand = head[ROUND_HEADER.size :]

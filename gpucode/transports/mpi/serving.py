@@ -13,7 +13,7 @@ from mpi4py import MPI
 from gpucode.compute.blas_threads import blas_threads, usable_cores
 from gpucode.compute.devices import resolve_device, settled_on
 from gpucode.launch.environment import local_rank
-from gpucode.protocol.messages import Drop, Lost, Ping, Pong, Stop
+from gpucode.protocol.messages import LONGEST_ROUND_BYTES, Drop, Lost, Ping, Pong, Stop
 from gpucode.transports.base import Backoff, rest
 from gpucode.transports.embedded.host import Embedded
 from gpucode.transports.embedded.streams import Streams
@@ -35,7 +35,7 @@ def serve(comm: MPI.Comm, master: int = MPI.ANY_SOURCE) -> None:
     backoff, status = Backoff(longest=_LONGEST_SLEEP), MPI.Status()
     while not comm.Iprobe(master, DATA_TAG, status):
         rest(backoff.interval())
-    _Relay(Channel(comm, status.source, backoff), backoff).run()
+    _Relay(Channel(comm, status.source, backoff, LONGEST_ROUND_BYTES), backoff).run()
 
 
 class _Relay:

@@ -18,7 +18,7 @@ from gpucode.transports.base import Round, Transport
 from gpucode.transports.mpi.control import Configure, Configured, Declined, Open, Opened
 from gpucode.transports.mpi.ranks import Ranks
 from gpucode.transports.mpi.rounds import MpiRound
-from gpucode.transports.remote import START_SECONDS, share_of_cores
+from gpucode.transports.remote import START_SECONDS, share_of_cores, suits_a_round
 
 
 class MpiTransport(Transport):
@@ -64,7 +64,7 @@ class MpiTransport(Transport):
             self._backlog += self._sort_out(self._ranks.receive(1e-3))
 
     def prepare(self, plan: RoundPlan) -> Round | None:
-        return MpiRound(self._ranks, plan) if plan.is_small else None
+        return MpiRound(self._ranks, plan) if suits_a_round(plan, self.backend) else None
 
     @property
     def is_mid_message(self) -> bool:
