@@ -12,6 +12,7 @@ from gpucode.launch.environment import errors_go_to_a_terminal
 from gpucode.master.layout import Layout
 from gpucode.master.loop import Master
 from gpucode.master.roster import Roster
+from gpucode.master.shipping import load_decoding
 from gpucode.protocol.messages import Loaded, Reply
 from gpucode.protocol.quorum import LEAST_SECONDS_TO_LOSE, Quorum
 
@@ -19,6 +20,8 @@ if TYPE_CHECKING:
     from rich.progress import Progress
 
 _SECONDS_BEFORE_THE_BAR, _SECONDS_BETWEEN_FRAMES = 0.5, 0.1
+_SECONDS_BEFORE_LOADING = 0.02
+"""Of silence. Workers are then loading their own kernels, or reading slowly."""
 
 
 def await_placing(master: Master, layout: Layout, rows: int) -> dict[int, str]:
@@ -45,15 +48,27 @@ class _Placing:
         self._quorum = Quorum(len(layout.members), stall)
         self._has_progressed = True
         self._rows = 0
+        self._heard_at = perf_counter()
+        self._has_kernels = not (layout.left.source.is_remote and layout.schedule.has_mixes)
 
     def take(self, worker: int, reply: Reply, now: float) -> None:
         if isinstance(reply, Loaded):
             self._has_progressed = True
-            self._rows += reply.rows
+            self._rows, self._heard_at = self._rows + reply.rows, now
             if reply.error:
                 self.errors[worker] = reply.error
 
     def advance(self) -> float | None:
+        due = self._await_quorum()
+        if due is None or self._has_kernels or self._quorum.is_half_done:
+            return due
+        if perf_counter() < (load_at := self._heard_at + _SECONDS_BEFORE_LOADING):
+            return min(due, load_at)
+        load_decoding(self._layout.left.source.dtype)  # Or the first late worker would cost that.
+        self._has_kernels = True
+        return due
+
+    def _await_quorum(self) -> float | None:
         roster, members = self._roster, self._layout.members
         if self._bar:
             self._bar.show(self._rows)

@@ -16,6 +16,7 @@ from gpucode.master.layout import Layout, RowBlocks
 from gpucode.master.loop import Master
 from gpucode.master.peer import Shipment
 from gpucode.master.premixing import Premixer
+from gpucode.protocol.accuracy import measure
 from gpucode.protocol.arrangement import Holding
 from gpucode.protocol.messages import Blocks, Keep, Load, Parcel, Slab, Survey, Unread
 from gpucode.protocol.schedule import Share
@@ -194,7 +195,7 @@ class Shipper:
             yield slab._replace(data=source.row_major, spans=spans, scale=scales)
         else:
             if device is CPU and not source.sparse:
-                _compile_mixing(source.dtype)
+                load_decoding(source.dtype)
             for part in self._cut(slab, len(spans)):
                 yield self._filled(part, blocks.parts(terms.blocks.tolist(), part.rows), columns)
 
@@ -233,10 +234,11 @@ def _renumbering(before: Array | None, after: Array | None, width: int) -> tuple
 
 
 @cache
-def _compile_mixing(dtype: np.dtype) -> None:
-    """The master needs it to decode. Done first, it fills Numba's cache once for all ranks."""
+def load_decoding(dtype: np.dtype) -> None:
+    """The master's kernels on the CPU. Done first, it fills Numba's cache once for all ranks."""
     source, target = (Tiles(np.zeros((1, 1), dtype), [(0, 1)]) for _ in range(2))
     CPU.mix(np.ones((1, 1)), [source], [target])
+    measure(np.zeros((1, 1), dtype))
 
 
 def narrow(matrix: Kind, columns: Array | None) -> Kind:

@@ -21,5 +21,9 @@ class Quorum:
         if 2 * done >= self._total:
             self._last_call = min(self._last_call, now + (now - self._began) + _GRACE_SECONDS)
 
+    @property
+    def is_half_done(self) -> bool:
+        return self._last_call < math.inf
+
     def seconds_left(self) -> float:
         return max(0.0, min(self._last_call, self._progress_at + self._stall) - perf_counter())
