@@ -13,9 +13,9 @@ from gpucode.compute.arrays import Array, Matrix, is_sparse, real_parts
 from gpucode.compute.backend import Backend
 from gpucode.compute.devices import CPU
 from gpucode.compute.tiles import Tiles
-from gpucode.master.errands import Errand, run_errands
 from gpucode.master.layout import RowBlocks
 from gpucode.master.loop import Master
+from gpucode.master.rereading import Rereading
 from gpucode.protocol.accuracy import Accuracy, sampled_bound
 from gpucode.protocol.messages import Done, Target
 from gpucode.protocol.schedule import CODED, Schedule
@@ -241,9 +241,9 @@ class Assembly:
             return 0
         rows, doubts = rows[kept], doubts[xp.asarray(kept)]
         # For a few columns, the sampled sum would read as much memory as recomputing does.
-        if values.shape[1] >= 16 and isinstance(left, Held) and not (left.sparse or right.sparse):
-            factors = left.take(rows), self._right.block(b)
-            bound = sampled_bound(backend, *(cast(Array, factor) for factor in factors))
+        is_worth_a_bound = values.shape[1] >= 16 or left.is_remote
+        if is_worth_a_bound and not (left.sparse or right.sparse or accuracy.integers):
+            bound = self._lower_bound(rows, cast(Array, self._right.block(b)), late)
             doubts &= ~(bound >= floor[xp.asarray(kept)])
             kept = _where_any(doubts, axis=1)
             if not kept.size:
@@ -253,22 +253,17 @@ class Assembly:
         whole = len(columns) == values.shape[1]
         vectors = self._right.block(b) if whole else right.take(columns)
         if isinstance(left, Remote):
-            again = self._multiply_on_workers(left, rows, vectors, late)
+            again = Rereading(self._master, self._left, late).multiply(rows, vectors)
         else:
             again = self._multiply(left.take(rows), vectors, spare)
         self._product[xp.asarray(rows)[:, None], xp.asarray(columns)] = backend.adopt(again)
         return again.size
 
-    def _multiply_on_workers(
-        self, left: Remote, rows: NDArray[np.intp], vectors: Matrix, late: Collection[int]
-    ) -> Matrix:
-        by_block = np.split(rows, rows.searchsorted(self._left.bounds[1:-1]))
-        errands = [
-            Errand(self._left.span(block), only, vectors)
-            for block, only in enumerate(by_block)
-            if only.size
-        ]
-        return np.concatenate(cast(list[Array], run_errands(self._master, left, errands, late)))
+    def _lower_bound(self, rows: NDArray[np.intp], right: Array, late: Collection[int]) -> Array:
+        if isinstance(left := self._left.source, Held):
+            return sampled_bound(self._decoder, cast(Array, left.take(rows)), right)
+        rereading = Rereading(self._master, self._left, late)
+        return self._decoder.adopt(rereading.lower_bound(rows, CPU.adopt(right)))
 
 
 def _where_any(flags: Array, axis: int) -> NDArray[np.intp]:

@@ -1,7 +1,7 @@
 """Rows that a product needs and no worker holds: a worker reads them, and multiplies them once."""
 
 import math
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Hashable, Sequence
 from time import perf_counter
 from typing import Any, NamedTuple
 
@@ -30,6 +30,7 @@ from gpucode.worker.store import multiply_once
 
 _LEAST_PATIENCE, _READS_OF_PATIENCE = 0.5, 3
 """Before a second worker is asked too."""
+_LEAST_PATIENCE_IN_A_PRODUCT = 2e-3
 
 
 class Errand(NamedTuple):
@@ -42,6 +43,11 @@ class Errand(NamedTuple):
     exact: bool = False
     task: Callable[[Matrix], Any] | None = None
 
+    @property
+    def kind(self) -> Hashable:
+        """Equal for those of a source's products that take about as long."""
+        return self.only is None, self.task is None, self.form
+
     def order(self, key: int, number: int, data: Parcel) -> Multiply:
         return Multiply(key, number, data, *self[2:])
 
@@ -49,23 +55,33 @@ class Errand(NamedTuple):
 class Errands:
     """A job. A worker has one errand at a time, and one that is slow is given to another too.
 
-    What no worker can multiply, the master does itself. `deliver(number, result)` takes each result
-    as it comes, in place of `results`.
+    A worker that is known to be late gets an errand only once the others are late too.
+    What no worker can multiply, the master does itself. `deliver(number, result)` takes each
+    result as it comes, in place of `results`. `in_product` means that a product waits for them, so
+    that they are slow as soon as they take several times as long as the latest did.
     """
 
     def __init__(
-        self, master: Master, source: Remote, deliver: Callable[[int, Any], None] | None = None
+        self,
+        master: Master,
+        source: Remote,
+        deliver: Callable[[int, Any], None] | None = None,
+        *,
+        in_product: bool = False,
     ) -> None:
+        self._in_product = in_product
         self._master, self._roster, self._source = master, master.roster, source
         self.key = new_number()
         self.numbers = (self.key,)
         self.results: dict[int, Matrix] = {}
         self._deliver = deliver or self.results.__setitem__
         self.avoided: Collection[int] = ()
-        """Workers to ask last."""
+        """Workers that are known to be late."""
         self._open: dict[int, Errand] = {}
         self._asked_at: dict[int, list[float]] = {}
         self._busy: dict[int, int] = {}
+        self._busy_since: dict[int, float] = {}
+        self._have_answered: set[int] = set()
         self._errors: dict[int, str] = {}
 
     def add(self, number: int, errand: Errand) -> None:
@@ -93,12 +109,14 @@ class Errands:
             return
         match reply:
             case Done() if reply.results is not None and number in self._open:
-                del self._open[number]
+                kind = self._open.pop(number).kind
+                self._source.errand_seconds[kind] = now - self._busy_since[worker]
                 self._deliver(number, reply.results)
             case Failed(error=error) | Loaded(error=str(error)):
                 self._errors[worker] = error
                 del self._busy[worker]
             case Loaded():
+                self._have_answered.add(worker)
                 self._open.pop(self._busy.pop(worker), None)
 
     def advance(self) -> float | None:
@@ -111,22 +129,39 @@ class Errands:
         if not able:
             self._do_alone(next(iter(self._open)))
             return now
-        idle = sorted((w for w in able if w not in self._busy), key=self._reluctance, reverse=True)
+        late = set(filter(self._is_late, able))
+        idle = [worker for worker in able if worker not in self._busy]
+        idle.sort(key=lambda w: (w in late, roster.reads_out(w), w), reverse=True)
         at_work = {self._busy[worker] for worker in able if worker in self._busy}
-        patience = max(_LEAST_PATIENCE, _READS_OF_PATIENCE * self._source.longest_read)
         for number in sorted(self._open, key=at_work.__contains__):
-            asked_at = self._asked_at[number]
-            again_at = asked_at[-1] + patience * len(asked_at) if number in at_work else now
-            if idle and now >= again_at:
+            if not idle:
+                break
+            asked_at, patience = self._asked_at[number], self._patience(self._open[number])
+            again_at = now
+            if number in at_work:
+                again_at = asked_at[-1] + patience * len(asked_at)
+            elif idle[-1] in late and (on_time := set(able) - late):
+                again_at = max(self._busy_since[worker] for worker in on_time) + patience
+            if now >= again_at:
                 asked_at.append(now)
+                self._busy_since[idle[-1]] = now
                 self._send(idle.pop(), number)
                 again_at = now + patience
-            due = min(due, again_at if idle else math.inf)
+            due = min(due, again_at)
         return due
 
-    def _reluctance(self, worker: int) -> tuple[bool, int, int]:
-        is_doubtful = worker in self.avoided or self._roster.is_behind(worker)
-        return is_doubtful, self._roster.reads_out(worker), worker
+    def _is_late(self, worker: int) -> bool:
+        roster = self._roster
+        return worker not in self._have_answered and (
+            worker in self.avoided or roster.is_behind(worker) or roster.owes_an_old_read(worker)
+        )
+
+    def _patience(self, errand: Errand) -> float:
+        source = self._source
+        if self._in_product:
+            usual = source.errand_seconds.get(errand.kind, source.longest_read)
+            return max(_LEAST_PATIENCE_IN_A_PRODUCT, _READS_OF_PATIENCE * usual)
+        return max(_LEAST_PATIENCE, _READS_OF_PATIENCE * source.longest_read)
 
     def _send(self, worker: int, number: int) -> None:
         errand = self._open[number]
@@ -146,10 +181,15 @@ class Errands:
 
 
 def run_errands(
-    master: Master, source: Remote, errands: Sequence[Errand], avoided: Collection[int] = ()
-) -> list[Matrix]:
+    master: Master,
+    source: Remote,
+    errands: Sequence[Errand],
+    avoided: Collection[int] = (),
+    *,
+    in_product: bool = False,
+) -> list[Any]:
     """The results in order, on the host."""
-    job = Errands(master, source)
+    job = Errands(master, source, in_product=in_product)
     job.avoided = avoided
     job.run(errands)
     return [job.results[number] for number in sorted(job.results)]

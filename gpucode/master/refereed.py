@@ -73,7 +73,9 @@ class Refereed(ABC):
         self._given = {part.worker: part.subtasks for part in begun.parts} if begun else {}
         self._left = layout.left
         source = self._left.source
-        self._errands = Errands(master, source) if isinstance(source, Remote) else None
+        self._errands = (
+            Errands(master, source, in_product=True) if isinstance(source, Remote) else None
+        )
         self.numbers = [
             self._job,
             self._left.key,

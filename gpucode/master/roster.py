@@ -118,6 +118,11 @@ class Roster:
     def reads_out(self, worker: int) -> int:
         return len(self._peers[worker].reads_out)
 
+    def owes_an_old_read(self, worker: int) -> bool:
+        """One that is no longer wanted, and that any new read would queue behind."""
+        peer = self._peers[worker]
+        return not peer.keys.issuperset(peer.reads_out)
+
     def waits_for(self, reader: Reader) -> bool:
         """Any thread may ask."""
         return any(source.attach.reader is reader for source in list(self._read_from.values()))

@@ -11,11 +11,19 @@ bounds are tried, cheapest first:
    with each other. This needs only norms, and settles whole blocks of ordinary dense data.
 2. The entry's own magnitude.
 3. The sum over every 16th term.
+
+Where the rows are not at hand, another takes the place of the third. For any level t,
+
+    |row| · |column| ≥ t ‖row‖₁ − ‖row‖₂ ‖(t − |column|)₊‖₂,
+
+since |column| ≥ t − (t − |column|)₊. It also holds with the norms of any row whose entries are no
+larger. For a row with a few dominant entries, it is much tighter once those have been clipped.
 """
 
 import math
+from collections.abc import Sequence
 from functools import lru_cache
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import numpy as np
 from numpy.typing import NDArray
@@ -33,6 +41,8 @@ _LARGEST_NORM = {"d": 1e140, "f": 1e16}
 _TYPICAL_BOUND = 0.25
 """Bound 1 on Gaussian data, as a share of the norms' product."""
 _SAMPLE_STEP = 16
+_LEVELS = 2.0 ** np.arange(1, -5, -1)
+"""As multiples of a column's mean magnitude."""
 
 
 class Norms(NamedTuple):
@@ -134,3 +144,27 @@ class Accuracy(NamedTuple):
 def sampled_bound(backend: Backend, left: Array, right: Array) -> Array:
     """Bound 3, for every pair of a left and a right row."""
     return backend.multiply(*(abs(backend.adopt(m[:, ::_SAMPLE_STEP])) for m in (left, right)))
+
+
+def level_bound(lefts: Sequence[Norms], right: NDArray) -> NDArray[np.float64]:
+    """The best for every pair of a left and a right row, given some norms for the left rows."""
+    magnitudes = _magnitudes(right)
+    best = np.zeros((len(lefts[0].length), len(right)))
+    masses = [np.cos(left.angle)[:, None] * math.sqrt(magnitudes.shape[1]) for left in lefts]
+    with np.errstate(all="ignore"):
+        for level in np.outer(_LEVELS, magnitudes.mean(axis=1)):
+            shortfall = np.linalg.norm(np.maximum(level[:, None] - magnitudes, 0), axis=1)
+            for left, mass in zip(lefts, masses, strict=True):
+                best = np.fmax(best, left.length[:, None] * (level * mass - shortfall))
+    return best
+
+
+def measure_clipped(rows: Matrix) -> Norms:
+    """Of dense rows, each with no entry above its mean magnitude."""
+    magnitudes = _magnitudes(cast(NDArray, CPU.adopt(rows)))
+    with np.errstate(all="ignore"):
+        return measure(np.minimum(magnitudes, magnitudes.mean(axis=1)[:, None], out=magnitudes))
+
+
+def _magnitudes(rows: NDArray) -> NDArray[np.float64]:
+    return np.abs(np.ascontiguousarray(rows).view(real_dtype(rows.dtype)), dtype=np.float64)

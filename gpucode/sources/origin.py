@@ -29,6 +29,11 @@ class Origin(ABC):
     entries_above: tuple[NDArray[np.intp], NDArray[np.intp]] | None = None
     """Of a sparse matrix: ascending rows from 0 to the last, and the entries above each."""
 
+    @property
+    def has_separate_rows(self) -> bool:
+        """Whether a few rows cost little to read, and are the same however they are asked for."""
+        return self.is_stored and self.cuts is None
+
     @abstractmethod
     def read(self, start: int, stop: int) -> Any:
         """At least one row, as anything that is accepted as an operand. Any thread may call it.

@@ -22,6 +22,8 @@ from gpucode.sources.origin import Origin
 
 PIECE_BYTES = 1 << 25
 """A function's temporary arrays are often several times the size of what it returns."""
+_GAPS_IN_A_PIECE = 256
+"""Reading across a shorter gap between two wanted rows costs less than another read does."""
 
 reading: "ContextVar[Reader | None]" = ContextVar("reading", default=None)
 """Set by a worker's thread while it runs a user's code, which might call back into the cluster."""
@@ -46,7 +48,7 @@ class Reader:
     ) -> tuple[Matrix, Sighting]:
         """The rows, in memory of their own. With `measures`, the sighting has their norms."""
         began, pieces = perf_counter(), []
-        for start, stop in self.pieces(span):
+        for start, stop in self.pieces(span) if only is None else self._pieces_with(span, only):
             if only is None:
                 pieces.append(self._piece(start, stop))
             elif (wanted := only[slice(*only.searchsorted([start, stop]))] - start).size:
@@ -80,6 +82,13 @@ class Reader:
                 np.maximum(start, chunk_tops[chunk_tops.searchsorted(tops, "right") - 1])
             )
         return list(pairwise([*tops.tolist(), stop]))
+
+    def _pieces_with(self, span: Span, only: NDArray[np.intp]) -> list[Span]:
+        if not (self.origin.has_separate_rows and only.size):
+            return self.pieces(span)
+        is_far = np.diff(only) > 1 + self.piece_height // _GAPS_IN_A_PIECE
+        ends = np.flatnonzero(is_far | (np.diff(only // self.piece_height) > 0))
+        return [(int(run[0]), int(run[-1]) + 1) for run in np.split(only, ends + 1)]
 
     def close(self) -> None:
         self.origin.close()

@@ -1,6 +1,7 @@
 """A matrix whose rows the workers read, as the master knows it: by its sizes and a few vectors."""
 
-from collections.abc import Iterator, Sequence
+from collections import Counter
+from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import replace
 from itertools import pairwise
 
@@ -52,6 +53,8 @@ class Remote(Source):
         self.dtype = matrix.dtype if dtype is None else dtype
         self.attach = Attach(new_number(), replace(matrix.reader, working=dtype))
         self.latest: Sighting | None = None
+        self.errand_seconds: dict[Hashable, float] = {}
+        """What the latest errand of each kind took, from the order to the result."""
         rows = self.shape[0]
         self.nbytes = matrix.entries * self.dtype.itemsize
         if self.sparse:
@@ -60,6 +63,10 @@ class Remote(Source):
         self._norms = Norms(np.zeros(rows), np.zeros(rows))  # Unused pages take no memory.
         self._measured: set[Span] = set()
         self._nbytes: dict[Span, int] = {}
+        self.rows_repaired: Counter[Span] = Counter()
+        self.clipped_spans: set[Span] = set()
+        self.clipped_norms = Norms(np.zeros(rows), np.zeros(rows))
+        """Zero outside those spans."""
 
     def note(self, sighting: Sighting) -> None:
         self.ledger.note(sighting)
@@ -70,6 +77,10 @@ class Remote(Source):
                 self._measured.add(span)
                 self._norms.length[rows], self._norms.angle[rows] = sighting.norms
                 self._forget_derived_norms()
+
+    def note_clipped(self, span: Span, norms: Norms) -> None:
+        self.clipped_spans.add(span)
+        self.clipped_norms.length[slice(*span)], self.clipped_norms.angle[slice(*span)] = norms
 
     @property
     def longest_read(self) -> float:
