@@ -61,7 +61,10 @@ class Upkeep:
 
     @property
     def nbytes(self) -> int:
-        return self.routes.layout.nbytes if self.routes else 0
+        if self.routes is None:
+            return 0
+        layout = self.routes.layout
+        return layout.nbytes + self._roster.extra_bytes(layout.members, layout.left.key)
 
     def place_both_ways(self) -> None:
         """Add the plain copies that sums over the blocks need, and wait for them."""

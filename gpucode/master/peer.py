@@ -50,6 +50,7 @@ class Peer:
         """The keys of unanswered loads, and of those among which the worker has rows to read."""
         self.read_at = now
         self.room: int | None = None
+        self.extra_bytes: dict[int, int] = {}
         self.probation = Probation(_FIRST_PROBATION, _LONGEST_PROBATION, first_is_free=True)
         self.stops_out = 0
         self.held: list[Run | Skip] = []
@@ -103,6 +104,8 @@ class Peer:
             self.loads_out.remove(reply.key)
         if reply.room is not None:
             self.room = reply.room
+        if reply.extra_bytes and reply.key in self.keys:
+            self.extra_bytes[reply.key] = reply.extra_bytes
         if reply.error:
             self.note_failure(reply.key, reply.error)
 

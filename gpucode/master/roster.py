@@ -131,6 +131,10 @@ class Roster:
         """Its device's free bytes, when it last took an operator in."""
         return self._peers[worker].room
 
+    def extra_bytes(self, workers: Iterable[int], key: int) -> int:
+        """That they hold for this operand, beside its blocks and mixes. Any thread may ask."""
+        return sum(self._peers[worker].extra_bytes.get(key, 0) for worker in workers)
+
     def admitted(self, now: float) -> tuple[int, ...]:
         """The live workers, less those that keep coming and going, unless there are no others."""
         return tuple(w for w in self.alive if self._peers[w].probation.is_over(now)) or self.alive
@@ -210,6 +214,7 @@ class Roster:
             if key in peer.keys:
                 peer.keys.remove(key)
                 peer.broken_keys.discard(key)
+                peer.extra_bytes.pop(key, None)
                 self._send(worker, Drop(key, for_good))
 
     def send_waiting_loads(self) -> None:

@@ -263,6 +263,8 @@ class Loaded(NamedTuple):
     """That it has taken in."""
     room: int | None = None
     """Its device's free bytes."""
+    extra_bytes: int = 0
+    """Of the transposed copies that its device has made for this operand so far."""
 
 
 class Done(NamedTuple):

@@ -113,7 +113,8 @@ class Store:
             backend.check()
             self.error = traceback.format_exc()
         seconds = perf_counter() - began if isinstance(load, Slab) else 0.0
-        return [*results, Loaded(load.key, seconds, self.error, rows, room)]
+        extra_bytes = sum(term.extra_bytes for term in list(self.terms.values()))
+        return [*results, Loaded(load.key, seconds, self.error, rows, room, extra_bytes)]
 
     def joined(self, factors: Sequence[int]) -> list[Matrix]:
         """Those that follow each other in a stack come as one matrix."""

@@ -11,6 +11,8 @@ from helpers import assert_is_product, patient_referee, random_matrix, silent
 import gpucode
 from gpucode import codes
 from gpucode.compute.arrays import size_in_bytes
+from gpucode.compute.devices import CPU
+from gpucode.compute.terms import Term
 from gpucode.protocol.amending import with_plain_copies
 from gpucode.protocol.arrangement import Arrangement, arrangement_of
 from gpucode.protocol.referee import Assign, Finish, Policy, Referee, Withdraw
@@ -96,3 +98,12 @@ def test_one_slow_worker_of_ten_costs_hardly_more_than_its_share(slow):
     seconds[slow] *= 5
     ideal = np.sort(np.outer(seconds, np.arange(1, 21)), axis=None)[99]
     assert time_of_a_sum(seconds) <= 1.02 * ideal
+
+
+def test_nbytes_counts_the_transposed_copies_that_a_device_makes(monkeypatch):
+    A = scipy.sparse.csr_array(np.eye(80, 60))
+    source = gpucode.Rows(lambda start, stop: A[start:stop], A.shape, A.dtype)
+    with gpucode.Cluster(workers=1, device="cpu") as cluster:
+        without = cluster.operator(source, transpose=True).nbytes
+        monkeypatch.setattr(type(CPU), "term", lambda self, block: Term(block, block.copy()))
+        assert cluster.operator(source, transpose=True).nbytes == 2 * without
