@@ -24,7 +24,9 @@ from gpucode.sources.storage import Spooled
 def test_whoever_is_silent(cluster, make, dtype):
     A, Y = make((203, 9), dtype), random_matrix((203, 3), dtype, seed=2)
     operator = cluster.operator(A, transpose=True)
-    assert operator.nbytes <= 2.1 * (A.nbytes if make is random_matrix else 20 * A.nnz)
+    # A GPU keeps the transpose of each short sparse block too.
+    sparse_bytes = 20 * A.size * (1 if cluster.workers[0].device == "cpu" else 2)
+    assert operator.nbytes <= 2.1 * (A.nbytes if make is random_matrix else sparse_bytes)
     for _ in range(3):  # Rounds.
         assert_is_product(operator.H @ Y[:, 0], A.conj().T, Y[:, 0])
     with patient_referee():
