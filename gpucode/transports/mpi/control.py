@@ -1,5 +1,6 @@
 """What the two ends of the MPI transport say to each other, beside the workers' own messages."""
 
+from pathlib import Path
 from typing import NamedTuple
 
 from gpucode.protocol.messages import Hello, Lost
@@ -17,6 +18,13 @@ class Opened(NamedTuple):
     number: int
     hello: Hello | Lost
     cores: frozenset[int] = frozenset()
+    machine: str = ""
+    """Whose cores they are."""
+
+
+def this_machine() -> str:
+    """The same for containers that share a kernel, though their host names differ."""
+    return Path("/proc/sys/kernel/random/boot_id").read_text()
 
 
 class Configure(NamedTuple):

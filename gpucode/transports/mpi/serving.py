@@ -19,7 +19,14 @@ from gpucode.transports.embedded.host import Embedded
 from gpucode.transports.embedded.streams import Streams
 from gpucode.transports.embedded.threads import Threads
 from gpucode.transports.mpi.channel import DATA_TAG, Channel
-from gpucode.transports.mpi.control import Configure, Configured, Farewell, Open, Opened
+from gpucode.transports.mpi.control import (
+    Configure,
+    Configured,
+    Farewell,
+    Open,
+    Opened,
+    this_machine,
+)
 from gpucode.transports.mpi.rank_rounds import RankRounds
 from gpucode.transports.remote import Prepare
 
@@ -80,7 +87,8 @@ class _Relay:
             elif isinstance(message, Farewell):
                 return False
             elif isinstance(message, Open):
-                self._channel.send(Opened(message.number, self._open(message), usable_cores()))
+                hello = self._open(message)
+                self._channel.send(Opened(message.number, hello, usable_cores(), this_machine()))
             elif isinstance(message, Configure):
                 self._configure(message)
             elif isinstance(message, Prepare):

@@ -15,7 +15,14 @@ from gpucode.launch.environment import local_rank
 from gpucode.protocol.messages import Failed, Hello, Lost, Order, Reply, RoundPlan, Unreceived
 from gpucode.protocol.quorum import Quorum
 from gpucode.transports.base import Round, Transport
-from gpucode.transports.mpi.control import Configure, Configured, Declined, Open, Opened
+from gpucode.transports.mpi.control import (
+    Configure,
+    Configured,
+    Declined,
+    Open,
+    Opened,
+    this_machine,
+)
 from gpucode.transports.mpi.ranks import Ranks
 from gpucode.transports.mpi.rounds import MpiRound
 from gpucode.transports.remote import START_SECONDS, share_of_cores, suits_a_round
@@ -44,7 +51,7 @@ class MpiTransport(Transport):
                 self._backlog += replies
                 quorum.note_progress(len(self._opened.keys() | ranks.dead.keys()))
         self._configure()
-        self._own_blas_threads = self._share_of_cores(socket.gethostname(), usable_cores())
+        self._own_blas_threads = self._share_of_cores(this_machine(), usable_cores())
 
     def send(self, worker: int, order: Order) -> None:
         self._ranks.send(worker, order)
@@ -104,7 +111,7 @@ class MpiTransport(Transport):
     def _configure(self) -> None:
         while self._unconfigured:
             worker = self._unconfigured.pop()
-            _, hello, cores = self._opened[worker]
+            _, hello, cores, machine = self._opened[worker]
             if isinstance(hello, Lost):
                 continue
             handle = None
@@ -112,13 +119,13 @@ class MpiTransport(Transport):
                 gpu = self._ranks.channels[worker].use_gpu(self.backend)
                 if hello.device != "cpu" and hello.host == socket.gethostname():
                     handle = gpu.export_slots()
-            threads = self._share_of_cores(hello.host, cores)
+            threads = self._share_of_cores(machine, cores)
             self._ranks.send(worker, Configure(threads, has_gpu, handle))
 
-    def _share_of_cores(self, host: str, cores: frozenset[int]) -> int:
+    def _share_of_cores(self, machine: str, cores: frozenset[int]) -> int:
         neighbours = (
-            theirs
-            for _, hello, theirs in self._opened.values()
-            if isinstance(hello, Hello) and hello.host == host
+            opened.cores
+            for opened in self._opened.values()
+            if isinstance(opened.hello, Hello) and opened.machine == machine
         )
         return share_of_cores(cores, neighbours)
