@@ -41,6 +41,7 @@ class Product(Refereed):
         self._assembly = Assembly(master, schedule, self._left, self._right)
         self._accuracy = noise_model(layout, source, integers=request.integers)
         self._right_in_orders = self._small_right(source)
+        self._supplied: set[int] = set()
 
     def _small_right(self, source: InMemory) -> Matrix | None:
         """The right operand, if it travels with the orders to run."""
@@ -78,7 +79,10 @@ class Product(Refereed):
             shipper.ship_stage(worker, schedule.left[member], stage, columns)
         right, share = self._right_in_orders, schedule.right[member]
         if right is None:
-            Shipper(self._master, self._right).ship_stage(worker, share, stage, columns)
+            # The right operand that came with a round serves only that round.
+            due = stage if member in self._supplied else slice(0, stage.stop)
+            self._supplied.add(member)
+            Shipper(self._master, self._right).ship_stage(worker, share, due, columns)
         elif columns is not None:
             right = narrow(right, columns)
         return run._replace(
