@@ -127,7 +127,7 @@ class Backend(ABC):
         """A matrix on this device, with whatever makes `start` quick for it."""
         return left
 
-    def transposed(self, left: Matrix) -> Matrix:
+    def _transposed(self, left: Matrix) -> Matrix:
         """Prepared in its turn. It shares the memory of `left` where it can."""
         return left.T
 
@@ -185,7 +185,7 @@ class Backend(ABC):
             space = None if stays_sparse else self.empty(shape, block.dtype)
             inner = self._start_one(block, right, space, exact=exact).result
             vectors = (inner.conj() if conjugates else inner).T
-        by_columns = self.transposed(block) if term.by_columns is None else term.by_columns
+        by_columns = self._transposed(block) if term.by_columns is None else term.by_columns
         product = self._start_one(by_columns, vectors, out, exact=exact).result
         if conjugates:
             values = product.data if is_sparse(product) else product

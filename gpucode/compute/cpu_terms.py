@@ -91,46 +91,48 @@ def _read_only(array: NDArray) -> NDArray:
 
 @_kernel
 def _dense(block: NDArray, bounds: NDArray, vectors: NDArray, is_gram: bool, sums: NDArray) -> None:
-    """Four rows at a time, which stay in cache between their two uses."""
-    run, zero = np.empty(sums.shape[1:], block.dtype), block.dtype.type(0)
+    run, factors = np.empty(sums.shape[1:], block.dtype), np.empty(4, block.dtype)
     for chunk in range(len(bounds) - 1):
         for top in range(bounds[chunk], bounds[chunk + 1], _ROWS_IN_A_RUN):
+            run[:] = 0
             bottom = min(top + _ROWS_IN_A_RUN, bounds[chunk + 1])
-            run[:] = zero
-            for row in range(top, bottom, 4):
-                # Spare rows repeat the last one, and are not added.
-                i, j, k = (
-                    min(row + 1, bottom - 1),
-                    min(row + 2, bottom - 1),
-                    min(row + 3, bottom - 1),
-                )
-                a, b, c, d = block[row], block[i], block[j], block[k]
-                for vector in range(len(vectors)):
-                    x, total = vectors[vector], run[vector]
-                    p, q, r, s = _dots(a, b, c, d, x) if is_gram else (x[row], x[i], x[j], x[k])
-                    if row + 4 <= bottom:
-                        for n in range(len(total)):
-                            total[n] += p * a[n] + q * b[n] + r * c[n] + s * d[n]
-                    else:
-                        for spare in range(bottom - row):
-                            factor, values = (p, q, r)[spare], block[row + spare]
-                            for n in range(len(total)):
-                                total[n] += factor * values[n]
+            _add_rows(block, np.uintp(top), np.uintp(bottom), vectors, is_gram, factors, run)
             for vector in range(len(vectors)):
                 for n in range(run.shape[1]):
                     sums[chunk, vector, n] += run[vector, n]
 
 
-@numba.njit(inline="always")
-def _dots(a: NDArray, b: NDArray, c: NDArray, d: NDArray, x: NDArray) -> tuple:
-    zero = x.dtype.type(0)
-    totals = zero, zero, zero, zero
-    for start in range(0, len(x), _COLUMNS_IN_A_RUN):
-        p = q = r = s = zero
-        for n in range(np.uintp(start), np.uintp(min(start + _COLUMNS_IN_A_RUN, len(x)))):
-            p, q, r, s = p + a[n] * x[n], q + b[n] * x[n], r + c[n] * x[n], s + d[n] * x[n]
-        totals = totals[0] + p, totals[1] + q, totals[2] + r, totals[3] + s
-    return totals
+@_kernel
+def _add_rows(
+    A: NDArray, top: int, bottom: int, X: NDArray, is_gram: bool, factors: NDArray, run: NDArray
+) -> None:
+    """Four at a time, which stay in cache between their two uses. Views would slow short rows."""
+    one, width, zero = np.uintp(1), np.uintp(A.shape[1]), A.dtype.type(0)
+    for h in range(top, bottom, np.uintp(4)):
+        # Spare rows repeat the last one, and are not added.
+        i = min(h + one, bottom - one)
+        j = min(i + one, bottom - one)
+        k = min(j + one, bottom - one)
+        for v in range(np.uintp(len(X))):
+            p = q = r = s = zero
+            if not is_gram:
+                p, q, r, s = X[v, h], X[v, i], X[v, j], X[v, k]
+            start = np.uintp(0)
+            while is_gram and start < width:
+                a = b = c = d = zero
+                end = min(start + np.uintp(_COLUMNS_IN_A_RUN), width)
+                for n in range(start, end):
+                    x = X[v, n]
+                    a, b, c, d = a + A[h, n] * x, b + A[i, n] * x, c + A[j, n] * x, d + A[k, n] * x
+                p, q, r, s, start = p + a, q + b, r + c, s + d, end
+            if j < k:
+                for n in range(width):
+                    run[v, n] += p * A[h, n] + q * A[i, n] + r * A[j, n] + s * A[k, n]
+            else:
+                factors[0], factors[1], factors[2] = p, q, r
+                for row in range(h, bottom):
+                    for n in range(width):
+                        run[v, n] += factors[row - h] * A[row, n]
 
 
 @_kernel

@@ -145,7 +145,7 @@ class GpuBackend(Backend):
         with self.active():
             return ordered_plans.with_tickets(left)
 
-    def transposed(self, left: Matrix) -> Matrix:
+    def _transposed(self, left: Matrix) -> Matrix:
         if not is_sparse(left):
             return left.T
         with self.sparse_calls():
@@ -154,7 +154,7 @@ class GpuBackend(Backend):
 
     def term(self, block: Matrix) -> Term:
         needs_a_copy = is_sparse(block) and not term_plans.is_tall(block)
-        return Term(block, self.transposed(block) if needs_a_copy else None)
+        return Term(block, self._transposed(block) if needs_a_copy else None)
 
     def group(self, lefts: Sequence[Left], right: Matrix, *, exact: bool) -> Group:
         if isinstance(lefts[0], Term):
