@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from gpucode import codes
 from gpucode.arrays import dtypes
 from gpucode.arrays.direct import plain_product
 from gpucode.codes import Code
@@ -15,6 +16,7 @@ from gpucode.master.request import Request
 from gpucode.master.shipping import within_reach
 from gpucode.master.summed import SummedProduct
 from gpucode.protocol.arrangement import arrangement_of
+from gpucode.report import Tally
 from gpucode.sources.memory import InMemory
 
 
@@ -41,6 +43,8 @@ class OneOff:
         if len(members) < (given.n if given else 1):
             request.report.recomputed = 1
             return plain_product(source.matrix, right)
+        if both_dense and not given and self._can_be_one_call(request):
+            return self._in_one_call(source.matrix, members, right, request)
         # A sparse matrix has to be copied to be cut by columns, which pays only if less is sent.
         if not (given or (source.sparse and master.transport.shares_memory)):
             inner = workload._replace(rows=source.shape[1], may_use_grid=False)
@@ -54,6 +58,22 @@ class OneOff:
             source, arrangement_of(code), members, narrow=[master.transport.narrows] * len(members)
         )
         return Product(master, layout, right, request).run()
+
+    def _can_be_one_call(self, request: Request) -> bool:
+        """Workers on the master's own GPU cannot be late by themselves, unless they are made to."""
+        is_watched = request.stragglers or request.progress or not request.safeguards
+        return self._master.transport.rounds_always_win and not is_watched
+
+    def _in_one_call(
+        self, left: Matrix, members: tuple[int, ...], right: Matrix, request: Request
+    ) -> Matrix:
+        report = request.report
+        request.stopwatch.switch("compute")
+        product = plain_product(left, within_reach(self._master, right))
+        self._master.backend.synchronize()
+        report.code, report.members = codes.uncoded(len(members), 1).by_rows(), members
+        report.completed = Tally(len(self._master.roster), dict.fromkeys(members, 1))
+        return product
 
     def _as_a_sum(
         self, left: InMemory, code: Code, members: tuple[int, ...], right: Matrix, request: Request
