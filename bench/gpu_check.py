@@ -23,7 +23,7 @@ ROOT = Path(__file__).resolve().parent.parent
 TESTS = ROOT / "tests"
 NEEDED = "cupy matplotlib mpi4py networkx numba nvtx psutil pytest pytest_timeout rich scipy"
 NEEDED += " setuptools threadpoolctl typer"
-SUITES = ["products", "columns", "sparse", "kernels", "paper", "transfer", "streaming"]
+SUITES = ["products", "columns", "sparse", "sums", "kernels", "paper", "transfer", "streaming"]
 TESTS_SHARE = 0.5
 """Of the time. Tests run side by side, and then the benchmarks one after another."""
 SECONDS_TO_END = 3
@@ -55,7 +55,7 @@ class Check:
 
         def sanitized(tool):
             options = ["--tool", tool, "--error-exitcode", "1", "--report-api-errors", "no"]
-            ours = "mix or row_sums or one_launch or many_vectors"
+            ours = "mix or row_sums or one_launch or many_vectors or dense_terms or sparse_terms"
             return ["compute-sanitizer", *options, *pytest(kernels, only=ours)]
 
         kernels, products = TESTS / "compute", TESTS / "products"

@@ -19,6 +19,7 @@ import overheads
 import products
 import short_products
 import sources
+import sums
 from matplotlib.figure import Figure
 from measuring import Row, Settings
 
@@ -72,6 +73,8 @@ SUITES: dict[str, Callable[[Settings], Iterator[Row] | list[Row]]] = {
     "products": products.headline,
     "columns": products.columns,
     "sparse": products.sparse,
+    "sums": sums.against_the_library,
+    "mpi-sums": lambda settings: on_ranks("sums:on_ten_ranks", delays.WORKERS + 1, settings),
     "several-gpus": products.several_gpus,
     "paper": delays.paper,
     "streaming": streaming,

@@ -27,10 +27,10 @@ def one_slow(worker: int, pause: float = SLOW_PAUSE) -> Any:
     return np.where(np.arange(WORKERS)[:, None] == worker % WORKERS, pause, PAUSE)
 
 
-def ideal(pauses: Any) -> float:
-    """When the u·n-th subtask ends."""
+def ideal(pauses: Any, blocks: int = U * WORKERS) -> float:
+    """When as many subtasks have ended as there are blocks."""
     ends = np.broadcast_to(pauses, (WORKERS, U + C)).cumsum(axis=1)
-    return float(np.sort(ends.ravel())[U * WORKERS - 1])
+    return float(np.sort(ends.ravel())[blocks - 1])
 
 
 def mean_time(cluster: gpucode.Cluster, A: Any, x: Any, draws: list[Any], **options: Any) -> float:

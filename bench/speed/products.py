@@ -13,7 +13,7 @@ from gpucode.compute.arrays import size_in_bytes
 from gpucode.compute.devices import find_gpus, open_backend
 
 
-def _cluster(settings: Settings, workers: int | None = None) -> gpucode.Cluster:
+def usual_cluster(settings: Settings, workers: int | None = None) -> gpucode.Cluster:
     usual = 10 if settings.on_gpu else len(os.sched_getaffinity(0))
     return gpucode.Cluster(workers or usual, settings.device)
 
@@ -31,7 +31,7 @@ def resident(
     exact: bool | None = None,
     workers: int | None = None,
 ) -> Row:
-    with _cluster(settings, workers) as cluster:
+    with usual_cluster(settings, workers) as cluster:
         cluster.operator(A[: A.shape[0] // 8]).close()  # Compiles and loads the kernels.
         began = perf_counter()
         operator = cluster.operator(A, exact=exact)
@@ -47,13 +47,15 @@ def resident(
     return Row(f"resident {case}", ours, theirs, _library(settings), at_most, note)
 
 
-def one_off(settings: Settings, case: str, A: Any, B: Any, at_most: float | None = None) -> Row:
-    with _cluster(settings) as cluster:
-        check(cluster.matmul(A, B), A @ B)
-        ours, theirs = settings.medians(lambda: cluster.matmul(A, B), lambda: A @ B)
-        code, decoded = cluster.report.code, cluster.history.decoded_share
+def one_off(
+    settings: Settings, case: str, A: Any, B: Any, at_most: float | None = None, code: Any = None
+) -> Row:
+    with usual_cluster(settings) as cluster:
+        check(cluster.matmul(A, B, code), A @ B)
+        ours, theirs = settings.medians(lambda: cluster.matmul(A, B, code), lambda: A @ B)
+        used, decoded = cluster.report.code, cluster.history.decoded_share
     settings.free_memory()
-    note = f"{code.split}, u = {code.u}; {decoded:.1%} decoded"
+    note = f"{used.split}, u = {used.u}; {decoded:.1%} decoded"
     return Row(f"one-off {case}", ours, theirs, _library(settings), at_most, note)
 
 
@@ -66,11 +68,16 @@ def headline(settings: Settings) -> Iterator[Row]:
     size, at_most = (
         (settings.size(16_000), 1.10) if settings.on_gpu else (settings.size(3_000), 1.25)
     )
-    yield one_off(settings, f"A·B, {size}²", random(size, size), random(size, size), at_most)
+    A, B = random(size, size), random(size, size)
+    yield one_off(settings, f"A·B, {size}²", A, B, at_most)
     if settings.on_gpu:
+        # Without a code, workers that share a GPU leave the product to one call.
+        code = gpucode.codes.default(10, 10, split="grid")
+        yield one_off(settings, f"A·B, {size}², as 100 subtasks", A, B, code=code)
         size = settings.size(10_005)
         A, B = random(size, size, dtype="f4"), random(size, size, dtype="f4")
         yield one_off(settings, f"A·B, {size}², single", A, B, 1.15)
+        yield one_off(settings, f"A·B, {size}², single, as 100 subtasks", A, B, code=code)
 
     with gpucode.Cluster(4, settings.device) as cluster:
         A, x = random(64, 64), random(64)
