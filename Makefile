@@ -25,7 +25,8 @@ demo: $(INSTALLED)
 	$(VENV)/bin/gpucode demo
 
 torch: $(INSTALLED)
-	@$(VENV)/bin/pip install --quiet '$(TORCH)' \
+	@$(VENV)/bin/pip install --quiet '$(TORCH)' 2>/dev/null \
+		|| $(VENV)/bin/pip install --quiet '$(TORCH)' --index-url https://download.pytorch.org/whl/cpu \
 		|| { echo "PyTorch is not installed, so its tests cannot run: see docs/pytorch.md"; false; }
 
 # Without PyTorch the other tests still run. CI insists on it.

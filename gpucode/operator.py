@@ -11,10 +11,11 @@ import numpy as np
 from gpucode.arrays import dtypes, labels, operands
 from gpucode.compute.arrays import Matrix, is_sparse
 from gpucode.master import scanning
+from gpucode.master.alone import conjugate
 from gpucode.master.batching import Batcher
 from gpucode.master.resident import ResidentMatrix
 from gpucode.master.views import ColumnGram, RowGram, Transposed, View
-from gpucode.operator_algebra import BaseOperator, conjugate
+from gpucode.operator_algebra import BaseOperator
 from gpucode.sources.scans import Diagonal, SquaredNorms
 
 

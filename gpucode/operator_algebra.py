@@ -11,6 +11,7 @@ from scipy.sparse.linalg import LinearOperator
 from gpucode.arrays import dlpack, dtypes, labels, operands
 from gpucode.compute.arrays import Array, Matrix, gpu_index, is_plain, is_sparse
 from gpucode.compute.devices import CPU, backend_holding
+from gpucode.master.alone import conjugate
 
 
 class BaseOperator(LinearOperator):
@@ -288,13 +289,6 @@ class _Foreign(BaseOperator):
 
 def _as_ours(operator: LinearOperator) -> BaseOperator:
     return operator if isinstance(operator, BaseOperator) else _Foreign(operator)
-
-
-def conjugate(matrix: Matrix) -> Matrix:
-    if matrix.dtype.kind != "c":
-        return matrix
-    with backend_holding(matrix).active():
-        return matrix.conj()
 
 
 class _ShapeRules(LinearOperator):

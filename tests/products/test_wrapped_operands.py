@@ -159,7 +159,7 @@ def test_tensors_that_are_no_plain_arrays_are_refused_with_a_remedy(multiply):
     tensor = torch.from_numpy(M)
     assert_refused(multiply, tensor.to_sparse(), r"sparse_coo.*to_dense\(\)")
     assert_refused(multiply, tensor.to_sparse_csr(), r"sparse_csr.*to_dense\(\)")
-    assert_refused(multiply, tensor.bfloat16(), r"bfloat16.*float\(\)")
+    assert_refused(multiply, tensor.to(torch.float8_e4m3fn), r"float8.*float\(\)")
     assert_refused(multiply, torch.masked.masked_tensor(tensor, tensor > 1), r"to_tensor\(0\)")
 
 
