@@ -26,6 +26,8 @@ NEEDED += " setuptools threadpoolctl typer"
 SUITES = ["products", "columns", "sparse", "sums", "kernels", "paper", "transfer", "streaming"]
 TESTS_SHARE = 0.5
 """Of the time. Tests run side by side, and then the benchmarks one after another."""
+SHARES = 2
+"""Each long run of tests is cut into so many."""
 SECONDS_TO_END = 3
 REHEARSED = "cupy_sparse or 13-3-7 or 30-3 or multi_rate or every_route"
 
@@ -60,11 +62,19 @@ class Check:
 
         kernels, products = TESTS / "compute", TESTS / "products"
         others = [TESTS, f"--ignore={kernels}", f"--ignore={products}"]
+        long_ones = {
+            "product-tests": pytest(products),
+            "mpi-tests": [*mpiexec_command(5, fault_tolerant=False), *pytest(products)],
+            "other-tests": pytest(*others, only="not pass_under_mpiexec"),
+        }
+        shares = 1 if self.rehearses else SHARES
         return [
+            *(
+                Part(f"{name}-{index}", [*command, f"--share={index}/{shares}"])
+                for name, command in long_ones.items()
+                for index in range(1, shares + 1)
+            ),
             Part("kernel-tests", pytest(kernels)),
-            Part("product-tests", pytest(products)),
-            Part("mpi-tests", [*mpiexec_command(5, fault_tolerant=False), *pytest(products)]),
-            Part("other-tests", pytest(*others, only="not pass_under_mpiexec")),
             Part("memcheck", sanitized("memcheck")),
             Part("racecheck", sanitized("racecheck")),
         ]
@@ -201,7 +211,7 @@ def main():
         for part in benchmarks:  # An earlier run's figures must not pass for this one's.
             for results in (check.output / part.name).glob("speed-gpu.*"):
                 results.unlink()
-        with ThreadPoolExecutor(max(1, len(os.sched_getaffinity(0)) // 2)) as threads:
+        with ThreadPoolExecutor(max(1, 2 * len(os.sched_getaffinity(0)) // 3)) as threads:
             try:
                 list(threads.map(lambda part: check.run(part, TESTS_SHARE), tests))
             except BaseException:

@@ -17,6 +17,13 @@ USABLE = devices.find_gpus().usable
 
 def pytest_addoption(parser):
     parser.addoption("--dask", action="store_true", help="run tests/products on Dask's workers")
+    parser.addoption("--share", default="1/1", help="I/N runs every Nth test, from the Ith on")
+
+
+@pytest.hookimpl(trylast=True)
+def pytest_collection_modifyitems(config, items):
+    index, count = map(int, config.getoption("--share").split("/"))
+    items[:] = items[index - 1 :: count]
 
 
 @pytest.fixture(autouse=True)
