@@ -49,8 +49,8 @@ class GpuBackend(Backend):
         return OnStream(self._device, self._lane.stream) if self._lane else self._device
 
     def synchronize(self) -> None:
-        with self.active():
-            cupy.cuda.get_current_stream().synchronize()
+        with self._device:
+            (self._lane.stream if self._lane else cupy.cuda.get_current_stream()).synchronize()
 
     def check(self) -> None:
         is_idle(copier_of(self.index).stream)  # Even selecting a failed GPU may raise.
