@@ -34,7 +34,8 @@ def test_whoever_is_silent(cluster, case):
     with patient_referee():
         for _ in each_one_silent(cluster):
             assert_is_product(cluster.matmul(A, B), A, B)
-            assert cluster.report.code.name == "replication"
+            if cluster.stragglers:  # Otherwise workers that share a GPU make one call.
+                assert cluster.report.code.name == "replication"
     assert cluster.history.recomputed == 0
 
 

@@ -67,7 +67,7 @@ def test_one_failing_worker_is_covered_and_logged_once(device, monkeypatch, capl
 
 
 def test_the_same_exception_everywhere_reaches_the_caller(device, monkeypatch):
-    with gpucode.Cluster(2, device) as cluster:
+    with gpucode.Cluster(2, device, Delays(0)) as cluster:
         with monkeypatch.context() as patch:
             break_workers(patch, "worker 0", "worker 1")
             with pytest.raises(gpucode.WorkerError, match=r"(?s)Traceback.*in failing.*no room"):
@@ -187,3 +187,13 @@ def test_nvtx_ranges_mark_every_phase_and_subtask(device, monkeypatch):
         sorted(started) == sorted(ended) == [(f"worker {w}", k) for w in (0, 1) for k in range(3)]
     )
     assert phases == ["prepare", "end", "compute", "end", "decode", "end"]
+
+
+@pytest.mark.gpu
+def test_workers_that_share_a_gpu_leave_a_one_off_product_to_one_call(emulator):
+    with gpucode.Cluster(4, "gpu") as cluster:
+        assert_is_product(cluster.matmul(A, B), A, B)
+        assert (emulator.counts["launch", 0], emulator.counts["cublas", 0]) == (1, 0)
+        assert (cluster.report.completed, cluster.report.recomputed) == ([1] * 4, 0)
+        assert_is_product(cluster.matmul(A, B, gpucode.codes.uncoded(4, 1)), A, B)
+        assert emulator.counts["cublas", 0] == 4
