@@ -167,8 +167,10 @@ class Gram(_OnWorkers):
         )
         self._factor, self.args = factor, (factor.H, factor)
 
-    def diagonal(self) -> np.ndarray:
+    def diagonal(self, k: int = 0) -> np.ndarray:
         """The squared lengths of A's columns, as a NumPy array."""
+        if operator.index(k):
+            raise ValueError(f"a Gram operator gives only its main diagonal, not diagonal {k}")
         matrix, norms = self._matrix, SquaredNorms(of_rows=self._factor._transposed)
         squares = scanning.scan(matrix.multiplier.master, matrix.snapshot(), norms)
         with np.errstate(over="ignore"):

@@ -66,6 +66,11 @@ class BaseOperator(LinearOperator):
         return _Scaled(super().__truediv__(divisor))
 
     def __add__(self, other: Any) -> Any:
+        if is_plain(other) or is_sparse(other):
+            raise TypeError(
+                "an operator adds only to an operator: "
+                "wrap the matrix in scipy.sparse.linalg.aslinearoperator"
+            )
         return _Sum.of(super().__add__(other))
 
     def __pow__(self, exponent: Any) -> Any:

@@ -31,7 +31,7 @@ __device__ T negated_if(bool condition, T value) {
   return condition ? multiply_add(value, T(-1), T(0)) : value;
 }
 
-// The sum over each group of `lanes` adjacent threads of a warp, with the same bits for all of them.
+// The sum over each group of `lanes` adjacent threads of a warp. All get the same bits.
 template <typename T>
 __device__ T shared_sum(T value, int lanes) {
   for (int distance = lanes / 2; distance > 0; distance /= 2)
@@ -39,23 +39,23 @@ __device__ T shared_sum(T value, int lanes) {
   return value;
 }
 
-// The whole block adds `count` runs of `size` values, which lie `pitch` apart, into the first.
+// The whole block adds `count` runs of `size` values, which lie `pitch` apart. `sums` may be the first.
 template <typename T>
-__device__ void add_into_first(T* first, int count, i64 pitch, i64 size) {
+__device__ void add_up(T* sums, const T* first, int count, i64 pitch, i64 size) {
   for (i64 i = threadIdx.x; i < size; i += THREADS) {
     T values[BRANCHES], sum = 0;
 #pragma unroll
-    for (int k = 0; k < BRANCHES; ++k) values[k] = k < count ? __ldcg(first + k * pitch + i) : T(0);
+    for (int k = 0; k < BRANCHES; ++k) values[k] = k < count ? __ldcg(first + k * pitch + i) : 0;
 #pragma unroll
     for (int k = 0; k < BRANCHES; ++k) sum = multiply_add(values[k], T(1), sum);
-    first[i] = sum;
+    sums[i] = sum;
   }
 }
 
 // The whole block calls it once it has filled slot `own` of `count`. Whoever comes last to a node
 // adds up its branches and climbs on. It returns true at the root, with the sum in the first slot.
 template <typename T>
-__device__ bool climb(T* slots, i64 pitch, i64 size, u64* arrivals, i64 own, i64 count) {
+__device__ bool climb(T* slots, i64 size, u64* arrivals, i64 own, i64 count) {
   for (i64 span = 1; span < count; span *= BRANCHES) {
     own -= own % (span * BRANCHES);
     const int branches = min(i64(BRANCHES), (count - own + span - 1) / span);
@@ -68,13 +68,13 @@ __device__ bool climb(T* slots, i64 pitch, i64 size, u64* arrivals, i64 own, i64
       if (is_last) __threadfence();
     }
     if (!__syncthreads_or(is_last)) return false;
-    add_into_first(slots + own * pitch, branches, span * pitch, size);
+    add_up(slots + own * size, slots + own * size, branches, span * size, size);
   }
   __syncthreads();
   return true;
 }
 
-// From `sums`, where each vector has `pitch` values, to `count` values of the result from `left` on.
+// From `sums`, with `pitch` values for each vector, to `count` of the result's from `left` on.
 template <int PARTS, typename T, typename Block>
 __device__ void write_term(const TermsLaunch<T, Block>& launch, int index, const T* sums, i64 pitch,
                            i64 left, i64 count) {

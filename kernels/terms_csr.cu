@@ -23,6 +23,8 @@ __global__ void __launch_bounds__(THREADS, 4)
   const Operands<T>& operands = launch.operands;
   const int warp = threadIdx.x / 32, lane = threadIdx.x % 32, width = launch.columns / PARTS;
   const i64 size = operands.vector_count * launch.columns;
+  // The warps' sums follow the last subtask's slots.
+  T* const warp_sums = launch.slot(launch.order.subtask_count, blockIdx.x * WARPS, size);
 
   const auto sum_rows = [&](int index, i64 ticket) {
     const CsrBlock<T>& block = launch.subtasks[index].block;
@@ -32,8 +34,7 @@ __global__ void __launch_bounds__(THREADS, 4)
     const int first_row = block.rows_before[min(piece, block.pieces)];
     const int last_row = block.rows_before[min(piece + block.pieces_per_warp, block.pieces)];
     const int lanes = block.lanes;
-    T* const slot = launch.slot(index, ticket, WARPS * size);
-    for (i64 i = lane; i < size; i += 32) slot[warp * size + i] = 0;
+    for (i64 i = lane; i < size; i += 32) warp_sums[warp * size + i] = 0;
     __syncwarp();
 
     for (int top = first_row; top < last_row; top += 32 / lanes) {
@@ -51,16 +52,18 @@ __global__ void __launch_bounds__(THREADS, 4)
         }
 #pragma unroll
         for (int part = 0; part < PARTS; ++part)
-          factor.value[part] = launch.is_gram ? negated_if(part, shared_sum(factor.value[part], lanes))
-                                              : given_factor<PARTS>(launch, index, vector, row, part);
+          factor.value[part] = launch.is_gram
+                                   ? negated_if(part, shared_sum(factor.value[part], lanes))
+                                   : given_factor<PARTS>(launch, index, vector, row, part);
 
-        Entry* const sums = reinterpret_cast<Entry*>(slot + warp * size) + vector * width;
+        Entry* const sums = reinterpret_cast<Entry*>(warp_sums + warp * size) + vector * width;
         for (int owner = 0; owner < rows * lanes; owner += lanes) {
           Entry its_factor;
 #pragma unroll
           for (int part = 0; part < PARTS; ++part)
             its_factor.value[part] = __shfl_sync(~0u, factor.value[part], owner);
-          const int its_begin = __shfl_sync(~0u, begin, owner), its_end = __shfl_sync(~0u, end, owner);
+          const int its_begin = __shfl_sync(~0u, begin, owner);
+          const int its_end = __shfl_sync(~0u, end, owner);
           for (int i = its_begin + lane; i < its_end; i += 32) {
             const Entry a = values[i];
             accumulate(sums[__ldg(block.columns + i)], a.value, its_factor.value);
@@ -71,10 +74,10 @@ __global__ void __launch_bounds__(THREADS, 4)
     }
 
     __syncthreads();
-    add_into_first(slot, WARPS, size, size);
-    T* const slots = launch.slot(index, 0, WARPS * size);
+    T* const slots = launch.slot(index, 0, size);
+    add_up(slots + ticket * size, warp_sums, WARPS, size, size);
     u64* const arrivals = launch.arrivals + index * launch.order.tickets_per_subtask;
-    if (climb(slots, WARPS * size, size, arrivals, ticket, launch.subtasks[index].slots))
+    if (climb(slots, size, arrivals, ticket, launch.subtasks[index].slots))
       write_term<PARTS>(launch, index, slots, launch.columns, 0, launch.columns);
   };
   run_in_order(launch.order, sum_rows, [](int) {});

@@ -31,7 +31,8 @@ __device__ void share_sums(T (&values)[COUNT], int lanes, int turn) {
   for (int i = 0; i < COUNT; ++i) values[i] = 0;
   for (int other = warp & -warps; other < (warp & -warps) + warps; ++other)
 #pragma unroll
-    for (int i = 0; i < COUNT; ++i) values[i] = multiply_add(warp_sums[turn][other][i], T(1), values[i]);
+    for (int i = 0; i < COUNT; ++i)
+      values[i] = multiply_add(warp_sums[turn][other][i], T(1), values[i]);
 }
 
 // The first `lanes` threads get the sums over all threads that have the same columns.
@@ -42,7 +43,8 @@ __device__ Pack<T, WIDTH> sum_over_teams(Pack<T, WIDTH> pack, int lanes) {
   for (int distance = 16; distance >= lanes; distance /= 2)
 #pragma unroll
     for (int j = 0; j < WIDTH; ++j)
-      pack.value[j] = multiply_add(__shfl_down_sync(~0u, pack.value[j], distance), T(1), pack.value[j]);
+      pack.value[j] =
+          multiply_add(__shfl_down_sync(~0u, pack.value[j], distance), T(1), pack.value[j]);
   __syncthreads();
   packs[threadIdx.x] = pack;
   __syncthreads();
@@ -68,7 +70,8 @@ __global__ void __launch_bounds__(THREADS, VECTORS * BYTES > 128 ? 1 : 2)
     if (left >= launch.columns) return;
     const int pitch = min(i64(PACKS * step), launch.columns);
     const int count = min(i64(pitch), launch.columns - left), room = count - lane * WIDTH;
-    const i64 begin = own * block.rows_per_ticket, end = min(begin + block.rows_per_ticket, block.rows);
+    const i64 begin = own * block.rows_per_ticket;
+    const i64 end = min(begin + block.rows_per_ticket, block.rows);
 
     Pack<T, PARTS> sums[VECTORS][PACKS * WIDTH / PARTS] = {};
     int turn = 0;
@@ -95,7 +98,8 @@ __global__ void __launch_bounds__(THREADS, VECTORS * BYTES > 128 ? 1 : 2)
             if (p * step < room) x = load<T, WIDTH>(vector + p * step);
 #pragma unroll
             for (int i = 0; i < ROWS * WIDTH; i += PARTS)
-              accumulate(dots[i / WIDTH * VECTORS + v], a[i / WIDTH][p].value + i % WIDTH, x.value + i % WIDTH);
+              accumulate(dots[i / WIDTH * VECTORS + v], a[i / WIDTH][p].value + i % WIDTH,
+                         x.value + i % WIDTH);
           }
         }
 #pragma unroll
@@ -106,7 +110,8 @@ __global__ void __launch_bounds__(THREADS, VECTORS * BYTES > 128 ? 1 : 2)
 #pragma unroll
         for (int i = 0; i < ROWS * VECTORS * PARTS; ++i) {
           const i64 row = min(top + i / (VECTORS * PARTS), end - 1);
-          factors[i] = given_factor<PARTS>(launch, index, held_vector(i / PARTS % VECTORS), row, i % PARTS);
+          const i64 vector = held_vector(i / PARTS % VECTORS);
+          factors[i] = given_factor<PARTS>(launch, index, vector, row, i % PARTS);
         }
       }
 
@@ -117,7 +122,8 @@ __global__ void __launch_bounds__(THREADS, VECTORS * BYTES > 128 ? 1 : 2)
         for (int v = 0; v < VECTORS; ++v)
 #pragma unroll
           for (int i = 0; i < PACKS * WIDTH; i += PARTS)
-            accumulate(sums[v][i / PARTS], a[r][i / WIDTH].value + i % WIDTH, factors + (r * VECTORS + v) * PARTS);
+            accumulate(sums[v][i / PARTS], a[r][i / WIDTH].value + i % WIDTH,
+                       factors + (r * VECTORS + v) * PARTS);
       }
     }
 
@@ -129,13 +135,14 @@ __global__ void __launch_bounds__(THREADS, VECTORS * BYTES > 128 ? 1 : 2)
       if (v >= operands.vector_count || p * step >= pitch) continue;
       Pack<T, WIDTH> pack;
 #pragma unroll
-      for (int j = 0; j < WIDTH; ++j) pack.value[j] = sums[v][(p * WIDTH + j) / PARTS].value[j % PARTS];
+      for (int j = 0; j < WIDTH; ++j)
+        pack.value[j] = sums[v][(p * WIDTH + j) / PARTS].value[j % PARTS];
       pack = sum_over_teams(pack, lanes);
       if (const int column = p * step + lane * WIDTH; threadIdx.x < lanes && column < pitch)
         *reinterpret_cast<Pack<T, WIDTH>*>(slot + v * pitch + column) = pack;
     }
     u64* const arrivals = launch.arrivals + index * launch.order.tickets_per_subtask + ticket - own;
-    if (climb(slot - own * size, size, size, arrivals, own, slots))
+    if (climb(slot - own * size, size, arrivals, own, slots))
       write_term<PARTS>(launch, index, slot - own * size, pitch, left, count);
   };
   run_in_order(launch.order, sum_rows, [](int) {});

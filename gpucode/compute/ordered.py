@@ -71,13 +71,13 @@ class OrderedGroup(Group):
             out.data.ptr,
             out.strides[0] // out.itemsize,
         )
+        blocks = min(plan.tickets_per_subtask * len(self.lefts), launcher.most_blocks)
         if plan.scratch_bytes:
             # Only this stream can get the memory again, so we need not hold on to it.
-            scratch = cupy.cuda.alloc(plan.scratch_bytes)
+            scratch = cupy.cuda.alloc(plan.scratch_bytes + blocks * plan.bytes_per_thread_block)
             if plan.zeroed_bytes:
                 scratch.memset_async(0, plan.zeroed_bytes, launcher.stream)
             struct.pack_into("q", self._argument, _ORDER_AND_OPERANDS.size, scratch.ptr)
-        blocks = min(plan.tickets_per_subtask * len(self.lefts), launcher.most_blocks)
         gpu_kernels.load(*plan.kernel, launcher.device)((blocks,), (THREADS,), self._arguments)
         return _OrderedBatch(launcher, self, out, given, vectors)
 

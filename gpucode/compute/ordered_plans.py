@@ -39,6 +39,8 @@ class Plan(NamedTuple):
     """If not zero, each launch gets so much memory, whose address comes before the `fields`."""
     zeroed_bytes: int = 0
     """At the start of that memory."""
+    bytes_per_thread_block: int = 0
+    """To add to its end."""
 
 
 Planner: TypeAlias = Callable[[Group, int], Plan]

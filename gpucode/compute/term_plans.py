@@ -75,9 +75,9 @@ def _plan_csr(group: Group, vectors: int) -> Plan:
         addresses = (array.data.ptr for array in arrays)
         subtasks.append((*addresses, pieces, pieces_per_warp, lanes, slots, *place))
     kernel = cuda_sources.csr_terms_kernel(real_dtype(first.dtype), real_parts(first.dtype))
-    return _plan(
-        first, kernel, subtasks, 1, _WARPS * vectors * first.shape[0] * first.dtype.itemsize
-    )
+    slot_bytes = vectors * first.shape[0] * first.dtype.itemsize
+    plan = _plan(first, kernel, subtasks, 1, slot_bytes)
+    return plan._replace(bytes_per_thread_block=_WARPS * slot_bytes)
 
 
 def _plan(

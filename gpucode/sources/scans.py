@@ -124,6 +124,7 @@ class Asymmetry(Scan):
             kinds = 1.0 if values.dtype.kind == "c" else 1.0 + (values > 0) + 2 * (values < 0)
             self._add_gaps(total[:, 1], _with_values(rows, ~is_finite * kinds), own)
             rows = _with_values(rows, xp.where(is_finite, values, 0))
+        rows = _without_real_diagonal(rows, top)
         self._add_gaps(total[:, 0], rows, own)
         sizes: Any = abs(rows)
         sums = CPU.adopt(sizes.sum(axis=1))
@@ -166,10 +167,26 @@ def _wide(dtype: np.dtype) -> np.dtype:
 
 
 def _widened(rows: Matrix) -> Matrix:
-    """Duplicates add up first, in the matrix's own dtype."""
+    """A copy, with duplicates added up."""
+    wide = _wide(rows.dtype)
+    if not is_sparse(rows):
+        return (rows if rows.dtype.kind in "fc" else CPU.adopt(rows)).astype(wide)
+    if rows.dtype.kind in "fc":
+        return scipy.sparse.csr_array(dtypes.cast(rows, rows.dtype)).astype(wide)
+    rows = rows.tocsr(copy=True)
+    widened: Any = _with_values(rows, rows.data.astype(wide))
+    widened.sum_duplicates()
+    return widened
+
+
+def _without_real_diagonal(rows: Matrix, top: int) -> Matrix:
+    """It cancels in A - Aᴴ, and a large one would hide wrong entries. A dense `rows` is changed."""
     if is_sparse(rows):
-        return scipy.sparse.csr_array(dtypes.cast(rows, rows.dtype)).astype(_wide(rows.dtype))
-    return (rows if rows.dtype.kind in "fc" else CPU.adopt(rows)).astype(_wide(rows.dtype))
+        row_of_entry = np.arange(top, top + rows.shape[0]).repeat(np.diff(rows.indptr))
+        return _with_values(rows, rows.data - rows.data.real * (rows.indices == row_of_entry))
+    own = backend_holding(rows).xp.arange(len(rows))
+    rows[own, own + top] -= rows[own, own + top].real
+    return rows
 
 
 def _values(rows: Matrix) -> Any:

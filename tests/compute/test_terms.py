@@ -66,6 +66,7 @@ def right_for(blocks, kind, vectors):
         ((90, 41), 501, 1),
         ((9, 6), 4000, 1),
         ((5, 3), 9001, 1),
+        ((130,), 2100, 1),
         ((203, 66), 13, 2),
         ((37, 21), 600, 3),
         ((7,), 2500, 4),
@@ -82,7 +83,13 @@ def test_dense_terms(backend, kind, dtype, heights, width, vectors):
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize(
     ("heights", "width", "vectors"),
-    [((1500, 2003), 9, 1), ((1100,), 70, 3), ((60, 1, 33), 200, 1), ((1500, 1400), 9, 6)],
+    [
+        ((300,), 600, 1),
+        ((1500, 2003), 9, 1),
+        ((1100,), 70, 3),
+        ((60, 1, 33), 200, 1),
+        ((1500, 1400), 9, 6),
+    ],
 )
 def test_sparse_terms(backend, kind, dtype, heights, width, vectors):
     matrix = random_matrix((sum(heights), width), dtype)
@@ -90,6 +97,13 @@ def test_sparse_terms(backend, kind, dtype, heights, width, vectors):
     matrix[5:45] = 0
     blocks = list(map(scipy.sparse.csr_array, np.split(matrix, np.cumsum(heights)[:-1])))
     right = right_for(blocks, kind, vectors)
+    check(run(backend, terms_of(backend, blocks, kind), right), blocks, right, kind)
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_sums_that_climb_several_levels(backend, kind):
+    blocks = [random_matrix((128 * 17 + 1, 260))]
+    right = right_for(blocks, kind, 1)
     check(run(backend, terms_of(backend, blocks, kind), right), blocks, right, kind)
 
 

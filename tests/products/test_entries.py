@@ -174,3 +174,27 @@ def test_integers_must_be_exactly_symmetric_and_any_matrix_square(cpu_cluster):
         cpu_cluster.operator(A, hermitian=True)
     with pytest.raises(ValueError, match=r"square matrix, but A has shape \(20, 5\)"):
         cpu_cluster.operator(A[:, :5], hermitian=True)
+
+
+@pytest.mark.parametrize("kind", [np.asarray, scipy.sparse.csr_array])
+@pytest.mark.parametrize(("dtype", "diagonal"), [("f4", 1e4), ("f8", 1e14), ("c16", 1e14)])
+def test_a_large_diagonal_does_not_hide_a_false_claim(cluster, kind, dtype, diagonal):
+    with pytest.raises(ValueError, match="by more than rounding"):
+        cluster.operator(kind(np.array([[diagonal, 0.5], [0, diagonal]], dtype)), hermitian=True)
+
+
+def test_scans_add_integer_duplicates_exactly(cpu_cluster):
+    large = scipy.sparse.csr_array(([2**53, 1, 1], [0, 0, 1], [0, 2, 3]))
+    assert cpu_cluster.operator(large).gram().diagonal(0).tolist() == [2**54 + 1, 1]
+    wrapping = scipy.sparse.csr_array((np.int8([100, 100, -56]), [1, 1, 0], [0, 2, 3]))
+    with pytest.raises(ValueError, match="hermitian=True"):
+        cpu_cluster.operator(wrapping, hermitian=True)
+
+
+def test_a_gram_operator_says_what_it_cannot_do(cpu_cluster):
+    gram = cpu_cluster.operator(np.ones((5, 3))).gram()
+    with pytest.raises(ValueError, match="main diagonal"):
+        gram.diagonal(1)
+    for identity in (np.eye(3), scipy.sparse.eye_array(3)):
+        with pytest.raises(TypeError, match="aslinearoperator"):
+            gram + identity
