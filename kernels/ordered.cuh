@@ -66,7 +66,7 @@ __device__ void run_in_order(const Order& order, Work work, Finish finish) {
   Counters& counters = *order.counters;
   const auto draw = [&] {
     u64 ticket = atomicAdd(&counters.next_ticket, 1);
-    // Reads of the host's flag cross the bus one after another, so one block makes them for all.
+    // Reading the host's flag crosses the bus, so one block does it for all.
     if (blockIdx.x == 0 && order.signals->stop_through >= order.number)
       ticket = atomicOr(&counters.next_ticket, STOPPED) | STOPPED;
     drawn = ticket;
