@@ -22,7 +22,7 @@ from pathlib import Path
 ROOT = Path(__file__).resolve().parent.parent
 TESTS = ROOT / "tests"
 NEEDED = "cupy matplotlib mpi4py networkx numba nvtx psutil pytest pytest_timeout rich scipy"
-NEEDED += " setuptools threadpoolctl typer"
+NEEDED += " cloudpickle distributed setuptools sparse threadpoolctl typer zarr"
 SUITES = ["products", "columns", "sparse", "sums", "kernels", "paper", "transfer", "streaming"]
 TESTS_SHARE = 0.5
 """Of the time. Tests run side by side, and then the benchmarks one after another."""
