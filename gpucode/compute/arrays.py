@@ -97,6 +97,13 @@ def address(array: Array) -> int:
     return array.ctypes.data if isinstance(array, np.ndarray) else array.data.ptr
 
 
+def read_only(array: np.ndarray) -> np.ndarray:
+    """So that Numba compiles one version for writable arrays too."""
+    view = array.view()
+    view.flags.writeable = False
+    return view
+
+
 def size_in_bytes(matrix: Matrix) -> int:
     if is_sparse(matrix):
         return matrix.data.nbytes + matrix.indices.nbytes + matrix.indptr.nbytes

@@ -11,7 +11,7 @@ import scipy.sparse
 from numpy.typing import NDArray
 
 from gpucode.compute import same_bits
-from gpucode.compute.arrays import Array, Kind, Matrix, gpu_index, is_sparse
+from gpucode.compute.arrays import Array, Kind, Matrix, gpu_index, is_sparse, read_only
 from gpucode.compute.backend import Backend, Batch, Group
 from gpucode.compute.blas_threads import usable_cores
 from gpucode.compute.long_sums import LONGEST_RUN, SparseRuns, in_halves
@@ -116,10 +116,7 @@ class CpuBackend(Backend):
     def row_sums(self, matrix: Array) -> NDArray[np.float64]:
         from gpucode.compute import cpu_kernels
 
-        # Read-only, so that Numba compiles one version for writable inputs too.
-        view = matrix.view()
-        view.flags.writeable = False
-        return cpu_kernels.row_sums(view)
+        return cpu_kernels.row_sums(read_only(matrix))
 
 
 class _Planned(Group):

@@ -10,7 +10,7 @@ import numba
 import numpy as np
 from numpy.typing import NDArray
 
-from gpucode.compute.arrays import Matrix, Sparse, is_sparse, real_dtype
+from gpucode.compute.arrays import Matrix, Sparse, is_sparse, read_only, real_dtype
 from gpucode.compute.blas_threads import share_out, threads_for
 from gpucode.compute.long_sums import LONGEST_RUN, LONGEST_SPARSE_RUN
 from gpucode.compute.terms import Term
@@ -46,7 +46,7 @@ class FusedTerm:
                 (vectors.conj(), vectors.conj() * 1j) if is_gram else (vectors.real, vectors.imag)
             )
             vectors = np.ascontiguousarray(np.concatenate(pairs)).view(real_dtype(right.dtype))
-        vectors = _read_only(np.ascontiguousarray(vectors))
+        vectors = read_only(np.ascontiguousarray(vectors))
         sums = np.zeros((chunks := len(bounds) - 1, len(vectors), self._width), self._sum_dtype)
         threads = min(chunks, threads_for(self._entries * len(vectors))) if chunks > 1 else 1
 
@@ -65,28 +65,21 @@ class FusedTerm:
 def compile_for(block: Matrix) -> None:
     add_up, sum_dtype = _kernel_on(block)
     dtype = block.dtype if is_sparse(block) else real_dtype(block.dtype)
-    nothing = _read_only(np.empty((0, 0), dtype))
+    nothing = read_only(np.empty((0, 0), dtype))
     add_up(np.zeros(1, np.intp), nothing, True, np.empty((0, 0, 0), sum_dtype))
 
 
 def _kernel_on(block: Matrix) -> tuple[Callable[..., None], np.dtype]:
     if is_sparse(block):
         return _sparse_kernel_on(block), np.promote_types(block.dtype, np.float64)
-    return partial(_dense, _read_only(block.view(real_dtype(block.dtype)))), np.dtype(np.float64)
+    return partial(_dense, read_only(block.view(real_dtype(block.dtype)))), np.dtype(np.float64)
 
 
 def _sparse_kernel_on(block: Sparse) -> Callable[..., None]:
     # Unsigned indices spare each access the test for a negative one.
     unsigned = (part.view(f"u{part.itemsize}") for part in (block.indices, block.indptr))
     parts = (np.ascontiguousarray(part) for part in (block.data, *unsigned))
-    return partial(_sparse, *map(_read_only, parts))
-
-
-def _read_only(array: NDArray) -> NDArray:
-    """So that Numba compiles one version for writable arrays too."""
-    view = array.view()
-    view.flags.writeable = False
-    return view
+    return partial(_sparse, *map(read_only, parts))
 
 
 @_kernel

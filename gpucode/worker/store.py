@@ -198,16 +198,20 @@ def _renumbered(matrix: Matrix, places: Array, width: int, backend: Backend) -> 
     return backend.prepare(moved)
 
 
+def in_form(block: Matrix, form: Form, backend: Backend) -> Left:
+    """The left factor for a right one that belongs to this block alone."""
+    if form == "plain":
+        return block
+    term = backend.term(backend.prepare(block))
+    return term if form == "gram" else term.over((0, block.shape[0]))
+
+
 def multiply_once(order: Multiply, backend: Backend) -> Matrix:
     """With the result on the host."""
     if order.task:
         return order.task(cast(Matrix, order.data))
     assert order.right is not None
-    block = backend.adopt(cast(Matrix, order.data))
-    left: Left = block
-    if order.form != "plain":
-        term = backend.term(backend.prepare(block))
-        left = term if order.form == "gram" else term.over((0, block.shape[0]))
+    left = in_form(backend.adopt(cast(Matrix, order.data)), order.form, backend)
     product = backend.multiply(
         left, order.right, keep_sparse=order.sparse_result, exact=order.exact
     )

@@ -12,6 +12,7 @@ from gpucode.protocol.messages import Hello, Part, RoundPlan
 from gpucode.transports.base import Round, Transport
 from gpucode.worker.round_work import RoundWork
 from gpucode.worker.steps import Worker
+from gpucode.worker.store import in_form
 
 
 def hello_from(backend: Backend) -> Hello:
@@ -39,7 +40,7 @@ class Embedded(Transport):
         """Of workers on one device. None if one of them lacks its blocks."""
         backend = self._backend_for_rounds(parts[0].worker)
         if self.shares_memory and plan.whole is not None and backend.holds(plan.whole):
-            return RoundWork(backend, [_as_one(plan, backend)], exact=False)
+            return RoundWork(backend, [in_form(plan.whole, plan.form, backend)], exact=False)
         blocks: list[Left] = []
         for part in parts:
             if (worker := self._worker(part.worker)) is None:
@@ -52,14 +53,6 @@ class Embedded(Transport):
     def prepare(self, plan: RoundPlan) -> Round | None:
         work = self.work_for(plan, plan.parts)
         return None if work is None else _InPlace(self.backend, work)
-
-
-def _as_one(plan: RoundPlan, backend: Backend) -> Left:
-    assert plan.whole is not None
-    if plan.form == "plain":
-        return plan.whole
-    term = backend.term(plan.whole)
-    return term if plan.form == "gram" else term.over((0, plan.whole.shape[0]))
 
 
 def _lefts(worker: Worker, plan: RoundPlan, part: Part) -> Sequence[Left] | None:
